@@ -1,0 +1,38 @@
+"""A delegate and compiler for .tflite models that explains every node."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from litelower.loading import LoadedModel as LoadedModel
+    from litelower.loading import load as load
+    from litelower.report import Report as Report
+    from litelower.report import inspect as inspect
+    from litelower_models.builder import Builder as Builder
+    from litelower_models.diagnostics import Diagnostic as Diagnostic
+    from litelower_models.diagnostics import ModelError as ModelError
+
+# Loaded on first use, so that `litelower --help` imports no NumPy.
+_HOMES = {
+    "Builder": "litelower_models.builder",
+    "Diagnostic": "litelower_models.diagnostics",
+    "LoadedModel": "litelower.loading",
+    "ModelError": "litelower_models.diagnostics",
+    "Report": "litelower.report",
+    "inspect": "litelower.report",
+    "load": "litelower.loading",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -1,0 +1,68 @@
+"""Decide where each node runs, and keep every refusal."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any, Literal
+
+from litelower_lowering.backends.base import Backend, Refusal
+from litelower_lowering.backends.numpy import NumpyBackend
+from litelower_lowering.steps import Step
+
+Status = Literal["delegated", "folded", "unsupported", "dynamic", "invalid"]
+
+_BACKEND_CLASSES = {"jit": "JitBackend", "xnnpack": "XnnpackBackend", "numpy": "NumpyBackend"}
+BACKEND_NAMES = tuple(_BACKEND_CLASSES)
+
+
+@dataclass(eq=False)
+class Placement:
+    step: Step
+    status: Status
+    engine: Backend | None = None  # what runs it, for a delegated node or any other
+    recipe: Any = None
+    refusals: dict[str, Refusal] = field(default_factory=dict)  # by back end
+
+    @property
+    def backend(self) -> str | None:
+        """The back end that took the node. Falling back does not count."""
+        return self.engine.name if self.engine and self.status == "delegated" else None
+
+
+def make_backend(name: str) -> Backend:
+    if name not in _BACKEND_CLASSES:
+        raise ValueError(f"unknown back end {name!r}; choose from {', '.join(BACKEND_NAMES)}")
+    module = import_module(f"litelower_lowering.backends.{name}")
+    backend: Backend = getattr(module, _BACKEND_CLASSES[name])()
+    return backend
+
+
+def default_order() -> Sequence[str]:
+    return ("numpy",)
+
+
+class Placer:
+    def __init__(self, backends: Sequence[str] | None) -> None:
+        if isinstance(backends, str):
+            backends = [backends]
+        names = default_order() if backends is None else dict.fromkeys(backends)
+        self.backends = {name: make_backend(name) for name in names}
+        self._definitions = self.backends.get("numpy") or NumpyBackend()
+
+    def place(self, step: Step) -> Placement:
+        if step.verdict in ("invalid", "folded"):
+            return Placement(step, "invalid" if step.verdict == "invalid" else "folded")
+        if step.verdict == "dynamic":
+            return Placement(step, "dynamic", self._definitions, self._definitions.lower(step))
+        refusals: dict[str, Refusal] = {}
+        for name, backend in self.backends.items() if step.verdict == "ready" else ():
+            recipe = backend.lower(step)
+            if not isinstance(recipe, Refusal):
+                return Placement(step, "delegated", backend, recipe, refusals)
+            refusals[name] = recipe
+        return self._fall_back(step, refusals)
+
+    def _fall_back(self, step: Step, refusals: dict[str, Refusal]) -> Placement:
+        return Placement(step, "unsupported", refusals=refusals)

@@ -1,0 +1,127 @@
+"""Plan a whole model: analyse its subgraphs, place their nodes and partition them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from litelower.partitioner import Stage, partition
+from litelower.placement import Placement, Placer
+from litelower_lowering.analysis import Analysis
+from litelower_lowering.steps import Graph
+from litelower_models.diagnostics import Code, Diagnostic, ModelError, brackets
+from litelower_models.graph import Model, Shape
+
+# By input name or position, or one shape for each input.
+InputShapes = Mapping[str, Sequence[int]] | Mapping[int, Sequence[int]] | Sequence[Sequence[int]]
+# By subgraph, then by tensor index.
+Resizes = Mapping[int, Mapping[int, Shape]]
+
+BAD_SIGNATURE = Code(
+    "bad-signature",
+    "error",
+    "A signature names a subgraph that does not exist, or a tensor that is not among that "
+    "subgraph's inputs or outputs.",
+)
+NOT_DELEGATED = Code(
+    "not-delegated",
+    "error",
+    "Fallback is off, and no back end took this node. The node's notes say why each one refused.",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class GraphPlan:
+    graph: Graph
+    placements: list[Placement]
+    stages: list[Stage]
+
+
+class Plan:
+    """Where every node of a model runs. Making one compiles nothing and reads no weights."""
+
+    def __init__(
+        self,
+        model: Model,
+        backends: Sequence[str] | None = None,
+        resizes: Resizes | None = None,
+        *,
+        fallback: bool = True,
+    ) -> None:
+        self.model, self.fallback = model, fallback
+        self.placer = Placer(backends)
+        self.diagnostics = _check_signatures(model)  # those that belong to no subgraph
+        analysis, resizes = Analysis(model), resizes or {}
+        callable_ = {0, *(s.subgraph for s in model.signatures if not self.diagnostics)}
+        # The subgraphs that a user can call, by index.
+        self.entries = {i: analysis.entry(i, resizes.get(i)) for i in sorted(callable_)}
+        reached = [graph for entry in self.entries.values() for graph in entry.walk()]
+        unreached = set(range(len(model.subgraphs))) - {graph.index for graph in reached}
+        reached += [graph for i in sorted(unreached) for graph in analysis.entry(i).walk()]
+        self.graphs = {graph: self._plan(graph) for graph in reached}
+
+    def _plan(self, graph: Graph) -> GraphPlan:
+        placements = [self.placer.place(step) for step in graph.steps]
+        return GraphPlan(graph, placements, partition(placements, graph.outputs))
+
+    def raise_for_errors(self) -> None:
+        """Refuse a model that is ill-formed, or that needs a fallback which is turned off."""
+        errors = [*self.diagnostics, *(e for graph in self.graphs for e in graph.errors())]
+        if not errors and not self.fallback:
+            errors = [
+                _not_delegated(placement)
+                for plan in self.graphs.values()
+                for placement in plan.placements
+                if placement.status in ("unsupported", "dynamic")
+            ]
+        if errors:
+            raise ModelError(dict.fromkeys(errors))
+
+
+def input_names(model: Model, subgraph: int = 0) -> dict[str, int]:
+    """Tensor indices of a subgraph's inputs, by tensor name and by signature name."""
+    graph = model.subgraphs[subgraph]
+    names = {graph.tensors[i].name: i for i in graph.inputs if 0 <= i < len(graph.tensors)}
+    for signature in model.signatures:
+        if signature.subgraph == subgraph:
+            names |= signature.inputs
+    return names
+
+
+def resolve_shapes(model: Model, shapes: InputShapes | None, subgraph: int = 0) -> Resizes:
+    """Key a user's input shapes by tensor index. Raises ValueError for an unknown input."""
+    known: dict[str | int, int] = dict(enumerate(model.subgraphs[subgraph].inputs))
+    known.update(input_names(model, subgraph).items())
+    resolved = {}
+    for key, shape in shapes.items() if isinstance(shapes, Mapping) else enumerate(shapes or ()):
+        if key not in known:
+            raise ValueError(f"the model has no input {key!r}; it has {list(known)}")
+        resolved[known[key]] = sizes = tuple(map(operator.index, shape))
+        if any(size < 0 for size in sizes):
+            raise ValueError(f"the shape {brackets(sizes)} for input {key!r} has a negative size")
+    return {subgraph: resolved}
+
+
+def _check_signatures(model: Model) -> list[Diagnostic]:
+    findings = []
+    for signature in model.signatures:
+        name = f'the signature "{signature.key}"'
+        if signature.subgraph >= len(model.subgraphs):
+            message = f"{name} names subgraph {signature.subgraph} of {len(model.subgraphs)}"
+            findings.append(BAD_SIGNATURE(message))
+            continue
+        graph = model.subgraphs[signature.subgraph]
+        strays = set(signature.inputs.values()) - set(graph.inputs)
+        strays |= set(signature.outputs.values()) - set(graph.outputs)
+        for tensor in sorted(strays):
+            message = f"{name} names tensor {tensor}, which its subgraph does not expose"
+            findings.append(BAD_SIGNATURE(message, tensor=tensor))
+    return findings
+
+
+def _not_delegated(placement: Placement) -> Diagnostic:
+    reasons = [f"{name}: {refusal.reason}" for name, refusal in placement.refusals.items()]
+    reasons += [finding.message for finding in placement.step.diagnostics]
+    message = f"it is {placement.status}: {'; '.join(reasons) or 'no back end was chosen'}"
+    return placement.step.locate(NOT_DELEGATED(message, fix="allow fallback, or add a back end"))

@@ -1,0 +1,1 @@
+"""The back ends. `base` holds what they share; none imports another."""

@@ -1,0 +1,88 @@
+"""Run a node by its definition: for the numpy back end, for folding, and for dynamic nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from litelower_lowering import limits
+from litelower_lowering.runtime import Runner, Runtime
+from litelower_lowering.steps import Step
+from litelower_lowering.validation import paired, resolve
+from litelower_lowering.values import Value
+from litelower_models.diagnostics import Fault, ModelError
+from litelower_models.graph import Array, Shape
+
+_REMEMBERED_SHAPES = 64
+
+
+def is_no_op(step: Step) -> bool:
+    """Whether a resolved node has nothing to compute, as all of its outputs are empty."""
+    return (
+        bool(step.outputs)
+        and not step.state
+        and all(not output.dynamic and 0 in output.shape for output in step.outputs)
+    )
+
+
+def static_kernel(step: Step, runtime: Runtime) -> Runner:
+    """The kernel of a resolved node. It takes an array or None for each of the step's inputs."""
+    assert step.op is not None
+    if is_no_op(step):
+        empty = [np.empty(output.shape, output.dtype) for output in step.outputs]
+        return lambda *inputs: empty
+    with np.errstate(all="ignore"):
+        kernel = step.op.kernel(step, runtime)
+
+    def run(*inputs: Array | None) -> Sequence[Array]:
+        try:
+            with np.errstate(all="ignore"):
+                results = kernel(*inputs)
+        except Fault as fault:
+            raise ModelError([step.locate(fault.diagnostic)]) from None
+        except MemoryError:
+            finding = limits.LIMIT_EXCEEDED("it needs more memory than this process can have")
+            raise ModelError([step.locate(finding)]) from None
+        if isinstance(results, tuple | list):
+            return [np.asarray(result) for result in results]
+        return (np.asarray(results),)
+
+    return run
+
+
+def dynamic_kernel(step: Step, runtime: Runtime) -> Runner:
+    """Like `static_kernel`, but the node is checked for the shapes and values of each call."""
+    if step.op is not None:  # its inputs were known, or its definition copes without them
+        return static_kernel(step, runtime)
+    is_static = [operand.static for operand, _ in paired(step)]
+
+    @lru_cache(_REMEMBERED_SHAPES)
+    def specialise(*seen: tuple[Shape, bytes | None] | None) -> Runner:
+        inputs = (
+            value and actual and _as_seen(value, *actual)
+            for value, actual in zip(step.inputs, seen, strict=True)
+        )
+        outputs = (replace(output, dynamic=None, resized=True) for output in step.outputs)
+        actual = replace(step, inputs=tuple(inputs), outputs=tuple(outputs), diagnostics=[])
+        try:
+            resolve(actual)
+        except Fault as fault:
+            raise ModelError([step.locate(fault.diagnostic)]) from None
+        return static_kernel(actual, runtime)
+
+    def run(*inputs: Array | None) -> Sequence[Array]:
+        seen = (
+            None if array is None else (array.shape, array.tobytes() if static else None)
+            for array, static in zip(inputs, is_static, strict=True)
+        )
+        return specialise(*seen)(*inputs)
+
+    return run
+
+
+def _as_seen(value: Value, shape: Shape, content: bytes | None) -> Value:
+    source = value.source if content is None else np.frombuffer(content, value.dtype).reshape(shape)
+    return replace(value, shape=shape, dynamic=None, source=source)

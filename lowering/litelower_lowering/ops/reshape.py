@@ -1,0 +1,122 @@
+"""Operators that change a tensor's shape and keep its elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from litelower_lowering.definition import ANY, INDEX, Kernel, Op, Operand, Result, operator
+from litelower_lowering.runtime import Runtime
+from litelower_lowering.steps import Step
+from litelower_lowering.validation import OPTIONS_TABLE
+from litelower_lowering.values import Value
+from litelower_models.diagnostics import Code, Fault, brackets
+from litelower_models.graph import Shape
+
+RESHAPE_TARGET = Code(
+    "reshape-target",
+    "error",
+    "A Reshape's target has at most one -1 and no other negative size, and holds as many elements "
+    "as the input. In the options it has 1 to 8 dimensions. Good options never rescue a bad shape "
+    "tensor.",
+)
+RESHAPE_OPTIONS_IGNORED = Code(
+    "reshape-options-ignored",
+    "warning",
+    "The Reshape has both a shape tensor and options, and they differ. The tensor is the target. "
+    "Other runtimes may read the options, and then fail or give another shape.",
+)
+
+_MOST_OPTION_DIMENSIONS = 8
+
+
+@dataclass(frozen=True)
+class Reinterpret(Op):
+    """The input's elements, in the same order, as `shape`."""
+
+    shape: Shape
+
+    def infer(self, step: Step) -> Sequence[Result]:
+        return [Result(self.shape, step.input().type)]
+
+    def kernel(self, step: Step, runtime: Runtime) -> Kernel:
+        return lambda data, *_: data.reshape(self.shape)
+
+
+# No options table is named, so that the options are not even looked at beside a shape tensor.
+@operator(
+    "RESHAPE",
+    Operand("input", (*ANY, "string")),
+    Operand("shape", INDEX, rank=1, optional=True, static=True),
+)
+@dataclass(frozen=True)
+class Reshape(Reinterpret):
+    origin: str
+
+    @classmethod
+    def parse(cls, step: Step) -> Self:
+        data, tensor = step.input(), step.inputs[1]
+        if tensor is None:
+            return cls(_solve(_target_in_options(step), data, None), "the options")
+        shape = _solve(tensor.ints(), data, tensor.index)
+        _warn_of_other_options(step, tensor.ints(), shape)
+        kind = "constant" if tensor.tensor.data is not None or not tensor.size else "computed"
+        return cls(shape, f"{kind} shape tensor {tensor.index}")
+
+    def describe(self) -> str:
+        return f"the target {brackets(self.shape)} from {self.origin}"
+
+
+def _target_in_options(step: Step) -> Shape:
+    options = step.node.options
+    if options is None or options.table != "ReshapeOptions":
+        found = options.table if options else "no options"
+        message = f"with no shape tensor it needs ReshapeOptions, but has {found}"
+        raise Fault(OPTIONS_TABLE, message, fix="give the node a shape tensor")
+    target: Shape = options.fields["new_shape"] or ()
+    if target in ((), (0,)) and step.input().size == 1:
+        return ()  # how old converters wrote a scalar
+    if not 1 <= len(target) <= _MOST_OPTION_DIMENSIONS:
+        message = f"the options hold {len(target)} dimensions, but must hold 1 to 8"
+        raise Fault(RESHAPE_TARGET, message, fix="give the node a shape tensor")
+    return target
+
+
+def _solve(target: Shape, data: Value, tensor: int | None) -> Shape:
+    def fault(problem: str) -> Fault:
+        where = "the options" if tensor is None else f"shape tensor {tensor}"
+        message = f"the target {brackets(target)} in {where} {problem}"
+        fix = f"correct {where} to a shape with {data.size} elements"
+        return Fault(RESHAPE_TARGET, message, tensor=tensor, fix=fix)
+
+    if any(size < -1 for size in target):
+        raise fault("has a negative size other than -1")
+    if target.count(-1) > 1:
+        raise fault("has more than one -1")
+    shape = target
+    if -1 in target:
+        known = math.prod(size for size in target if size > 0)
+        total = math.prod(filter(None, data.shape)) if 0 in target else data.size
+        shape = tuple(total // known if size == -1 else size for size in target)
+    if math.prod(shape) != data.size:
+        holds = "cannot hold" if -1 in target else f"has {math.prod(shape)} elements, not"
+        raise fault(f"{holds} the {data.size} of the input {brackets(data.shape)}")
+    return shape
+
+
+def _warn_of_other_options(step: Step, target: Shape, shape: Shape) -> None:
+    options = step.node.options
+    if options is None:
+        return
+    stated = options.fields["new_shape"] if options.table == "ReshapeOptions" else options.table
+    if stated and stated not in (target, shape) and (stated, shape) != ((0,), ()):
+        found = f"are {stated}" if isinstance(stated, str) else f"say {brackets(stated)}"
+        step.report(
+            RESHAPE_OPTIONS_IGNORED(
+                f"the options {found}, but the shape tensor says {brackets(target)} and is used",
+                tensor=step.input(1).index,
+                fix="`litelower convert` makes the options agree with the tensor",
+            )
+        )

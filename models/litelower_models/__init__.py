@@ -1,0 +1,1 @@
+"""The .tflite file format: graph types, reader, writer, builder and diagnostics."""

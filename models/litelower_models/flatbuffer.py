@@ -1,0 +1,109 @@
+"""Bounds-checked access to flatbuffer tables.
+
+The generated accessors check no bounds and take ten times as long, so the tables that a model has
+thousands of are read here, by field number.
+"""
+
+from __future__ import annotations
+
+from struct import Struct, unpack_from
+from typing import Any
+
+import numpy as np
+
+from litelower_models.graph import Array
+
+_U32 = Struct("<I").unpack_from
+_I32 = Struct("<i").unpack_from
+_U16 = Struct("<H").unpack_from
+_MOST_FIELDS = 16
+
+
+class DamagedError(Exception):
+    """The bytes are not a well-formed flatbuffer."""
+
+
+class Flatbuffer:
+    def __init__(self, view: memoryview) -> None:
+        self.view = view
+        self.layouts: dict[int, tuple[int, ...]] = {}
+        # Offsets may point at one vector many times over; this keeps reading linear in file size.
+        self._allowance = 4 * len(view) + 4096
+
+    def root(self) -> Table:
+        return Table(self, _U32(self.view, 0)[0])
+
+    def spend(self, amount: int) -> None:
+        self._allowance -= amount
+        if self._allowance < 0:
+            raise DamagedError("its tables describe far more data than the file holds")
+
+    def layout(self, position: int) -> tuple[int, ...]:
+        """The field offsets in the vtable at `position`."""
+        size = _U16(self.view, position)[0] if position >= 0 else 0
+        if size < 4:
+            raise DamagedError(f"a table has no valid layout at byte {position}")
+        count = min((size - 4) // 2, _MOST_FIELDS)
+        offsets = unpack_from(f"<{count}H", self.view, position + 4) + (0,) * (_MOST_FIELDS - count)
+        self.layouts[position] = offsets
+        return offsets
+
+
+class Table:
+    __slots__ = ("_file", "_offsets", "_view", "position")
+
+    def __init__(self, file: Flatbuffer, position: int) -> None:
+        self._file, self._view, self.position = file, file.view, position
+        vtable = position - _I32(file.view, position)[0]
+        self._offsets = file.layouts.get(vtable) or file.layout(vtable)
+
+    def scalar(self, field: int, code: str, default: int = 0) -> Any:
+        offset = self._offsets[field]
+        return unpack_from(code, self._view, self.position + offset)[0] if offset else default
+
+    def target(self, field: int) -> int:
+        """Where a table, vector or string field points, or 0 when it is absent."""
+        offset = self._offsets[field]
+        if not offset:
+            return 0
+        at = self.position + offset
+        return int(at + _U32(self._view, at)[0])
+
+    def table(self, field: int) -> Table | None:
+        at = self.target(field)
+        return Table(self._file, at) if at else None
+
+    def tables(self, field: int) -> list[Table]:
+        start, count = self._vector(field, 4)
+        self._file.spend(4 * count)
+        offsets = unpack_from(f"<{count}I", self._view, start)
+        return [Table(self._file, start + 4 * i + offset) for i, offset in enumerate(offsets)]
+
+    def ints(self, field: int) -> tuple[int, ...]:
+        start, count = self._vector(field, 4)
+        self._file.spend(count)
+        return unpack_from(f"<{count}i", self._view, start)
+
+    def array(self, field: int, dtype: type[np.generic]) -> Array | None:
+        """A view of a vector of scalars, or None when it is absent."""
+        if not self._offsets[field]:
+            return None
+        start, count = self._vector(field, np.dtype(dtype).itemsize)
+        return np.frombuffer(self._view, dtype, count, start)
+
+    def blob(self, field: int) -> bytes:
+        start, count = self._vector(field, 1)
+        self._file.spend(count // 16)
+        return bytes(self._view[start : start + count])
+
+    def text(self, field: int) -> str:
+        return self.blob(field).decode(errors="replace")
+
+    def _vector(self, field: int, width: int) -> tuple[int, int]:
+        at = self.target(field)
+        if not at:
+            return 0, 0
+        count = _U32(self._view, at)[0]
+        if at + 4 + count * width > len(self._view):
+            raise DamagedError(f"a vector at byte {at} runs past the end of the file")
+        return at + 4, count
