@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from litelower.inputs import random_inputs as random_inputs
     from litelower.loading import LoadedModel as LoadedModel
     from litelower.loading import load as load
     from litelower.report import Report as Report
@@ -23,6 +24,7 @@ _HOMES = {
     "Report": "litelower.report",
     "inspect": "litelower.report",
     "load": "litelower.loading",
+    "random_inputs": "litelower.inputs",
 }
 __all__ = list(_HOMES)
 

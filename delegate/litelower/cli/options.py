@@ -1,0 +1,66 @@
+"""Arguments and options that several commands share."""
+
+from __future__ import annotations
+
+import re
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from litelower.plan import InputShapes
+
+
+class Format(StrEnum):
+    text = "text"
+    json = "json"
+
+
+ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A .tflite file.")]
+BackendsOption = Annotated[
+    str | None,
+    typer.Option(
+        "--backends",
+        metavar="NAME,...",
+        help="Back ends to ask, in order, from jit, xnnpack and numpy.",
+    ),
+]
+InputShapeOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input-shape",
+        metavar="[INPUT=]SIZES",
+        help="Resize an input, as in 1,224,224,3 or image=4x96x96x1. Repeat it for more inputs.",
+    ),
+]
+ThreadsOption = Annotated[
+    int, typer.Option("--threads", min=1, max=1024, metavar="N", help="Threads to compute with.")
+]
+SeedOption = Annotated[
+    int, typer.Option("--seed", min=0, metavar="N", help="Seed of the random inputs.")
+]
+FormatOption = Annotated[Format, typer.Option("--format", help="How to write the result.")]
+
+
+def parse_backends(text: str | None) -> list[str] | None:
+    return None if text is None else text.lower().replace(",", " ").split()
+
+
+def parse_input_shapes(texts: list[str] | None) -> InputShapes | None:
+    """Each shape is for the input with that name or position, or else for the next input."""
+    if not texts:
+        return None
+    shapes: dict[str | int, tuple[int, ...]] = {}
+    for position, text in enumerate(texts):
+        name, _, sizes = text.rpartition("=")
+        parts = re.sub(r"[,xX×\[\]()]", " ", sizes).split()  # noqa: RUF001
+        if not sizes or not all(part.isdecimal() for part in parts):
+            message = f"{text!r} is not a list of sizes such as 1,224,224,3"
+            raise typer.BadParameter(message, param_hint="--input-shape")
+        key = int(name) if name.isdecimal() else name or position
+        if key in shapes:
+            raise typer.BadParameter(f"input {key!r} is given twice", param_hint="--input-shape")
+        shapes[key] = tuple(map(int, parts))
+    return shapes  # type: ignore[return-value]
