@@ -21,7 +21,7 @@ import numpy as np
 
 from litelower import Builder
 from litelower_models import storage
-from support import oracle
+from support.oracle import FLOAT_TOLERANCE, run_litert
 
 GENERATORS = defaultdict(list)
 
@@ -36,7 +36,7 @@ class Case:
     expected: Callable | None = None
     # For dynamic-range nodes: the same model on dequantized weights, in float arithmetic.
     float_model: bytes | None = None
-    tolerance: float = oracle.FLOAT_TOLERANCE
+    tolerance: float = FLOAT_TOLERANCE
     note: str = ""  # shown when the case fails
 
     @property
@@ -46,7 +46,7 @@ class Case:
     def results(self):
         if self.expected:
             return [self.expected(*inputs) for inputs in self.calls]
-        return oracle.run_litert(self.model, self.calls, self.oracle)
+        return run_litert(self.model, self.calls, self.oracle)
 
 
 def generator(*ops):
