@@ -1,0 +1,224 @@
+"""Write validated nodes as a small model with static shapes and canonical options."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from litelower_lowering.steps import Step
+from litelower_lowering.values import Quant, Value
+from litelower_models import schema, storage
+from litelower_models.graph import (
+    ABSENT,
+    Array,
+    Model,
+    Node,
+    Options,
+    Quantization,
+    Shape,
+    Subgraph,
+    Tensor,
+)
+
+_FIRST_VERSIONS = {"BROADCAST_TO": 2}
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """A node to be written. It refers to values, which get their tensor indices on export."""
+
+    op: str
+    inputs: tuple[Value | None, ...]
+    outputs: tuple[Value, ...]
+    options: Options | None = None
+    is_custom: bool = False
+    custom_options: bytes = b""
+    intermediates: tuple[Value, ...] = ()
+    version: int = 1
+
+    @property
+    def operands(self) -> list[Value]:
+        return [value for value in self.inputs if value is not None]
+
+    def input(self, position: int = 0) -> Value:
+        value = self.inputs[position]
+        assert value is not None
+        return value
+
+    def option(self, field: str, default: Any = 0) -> Any:
+        return self.options.fields.get(field, default) if self.options else default
+
+
+def new_value(
+    shape: Shape,
+    type: str,
+    quant: Quant | None = None,
+    source: Array | Callable[[], Array] | None = None,
+) -> Value:
+    """A value that is not in the user's file."""
+    return Value(0, ABSENT, Tensor("", type, shape, has_rank=True), type, shape, quant, source)
+
+
+def indices(values: ArrayLike) -> Value:
+    """An int32 constant, such as a shape or a list of axes."""
+    array = np.asarray(values, np.int32)
+    return new_value(array.shape, "int32", source=array)
+
+
+def reshape(data: Value, output: Value) -> Spec:
+    options = None if output.shape else schema.make_options("ReshapeOptions", new_shape=())
+    return Spec("RESHAPE", (data, indices(output.shape)), (output,), options)
+
+
+def canonical(step: Step) -> Spec:
+    """The node as validation understood it, with nothing left for another reader to guess."""
+    node, definition = step.node, step.definition
+    if step.name == "RESHAPE" and not node.is_custom:
+        if step.op is not None and not step.output.dynamic:
+            return reshape(step.input(), step.output)
+        if len(step.operands) == 2:
+            return Spec("RESHAPE", step.inputs, step.outputs)
+    options = node.options
+    if definition and definition.options:
+        options = Options(definition.options, dict(step.options))
+    elif options and options.table.startswith(("unknown ", "unreadable ")):
+        options = None
+    return Spec(
+        node.op,
+        step.inputs[: len(node.inputs)],
+        step.outputs,
+        options,
+        node.is_custom,
+        node.custom_options,
+        step.intermediates,
+        # A version only tells which runtimes are too old, so a defined node needs no higher one.
+        _FIRST_VERSIONS.get(node.op, 1) if definition else node.version,
+    )
+
+
+def export_steps(
+    steps: Sequence[Step],
+    inputs: Sequence[Value] | None = None,
+    outputs: Sequence[Value] | None = None,
+) -> Model:
+    """A model of `steps`, which are of one graph and in execution order.
+
+    Folded values become constants. By default the inputs are what the steps read and do not
+    write, in order of first use, and the outputs are what they write and do not read.
+    """
+    specs = [canonical(step) for step in steps]
+    return export_specs(specs, inputs, outputs, steps[0].analysis.model if steps else None)
+
+
+def export_specs(
+    specs: Sequence[Spec],
+    inputs: Sequence[Value] | None = None,
+    outputs: Sequence[Value] | None = None,
+    origin: Model | None = None,
+) -> Model:
+    """Like `export_steps`. Subgraphs that the nodes call are copied from `origin` as they are."""
+    written = dict.fromkeys(value for spec in specs for value in spec.outputs)
+    read = dict.fromkeys(value for spec in specs for value in spec.operands)
+    if inputs is None:
+        inputs = [v for v in read if v not in written and not v.is_constant and not v.is_variable]
+    if outputs is None:
+        outputs = [value for value in written if value not in read]
+    exporter = _Exporter({*inputs, *written}, origin)
+    graph = exporter.graph
+    graph.inputs = exporter.tensors(inputs)
+    graph.nodes = [exporter.node(spec) for spec in specs]
+    graph.outputs = exporter.tensors(outputs)
+    return exporter.model
+
+
+def called_subgraphs(options: Options | None) -> dict[str, int | tuple[int, ...]]:
+    """The fields of a node's options that name subgraphs."""
+    return {
+        field: value
+        for field, value in (options.fields.items() if options else ())
+        if field.endswith(("subgraph", "subgraph_index", "subgraph_indices")) and value is not None
+    }
+
+
+class _Exporter:
+    def __init__(self, computed: set[Value], origin: Model | None) -> None:
+        self.graph = Subgraph(name="main")
+        self.model = Model([self.graph], description="litelower")
+        self._computed, self._origin = computed, origin
+        self._tensors: dict[tuple[Value, bool], int] = {}
+        self._subgraphs: dict[int, int] = {}
+
+    def node(self, spec: Spec) -> Node:
+        return Node(
+            spec.op,
+            self.tensors(spec.inputs, keep_sparse=spec.op == "DENSIFY"),
+            self.tensors(spec.outputs),
+            self._with_subgraphs(spec.options),
+            spec.is_custom,
+            spec.custom_options,
+            self.tensors(spec.intermediates),
+            spec.version,
+        )
+
+    def tensors(self, values: Iterable[Value | None], keep_sparse: bool = False) -> tuple[int, ...]:
+        return tuple(ABSENT if v is None else self._index(v, keep_sparse) for v in values)
+
+    def _index(self, value: Value, keep_sparse: bool) -> int:
+        key = value, keep_sparse and value.tensor.sparsity is not None
+        if key not in self._tensors:
+            tensor = self._tensor(*key)
+            self._tensors[key] = len(self.graph.tensors)
+            self.graph.tensors.append(tensor)
+        return self._tensors[key]
+
+    def _tensor(self, value: Value, is_sparse: bool) -> Tensor:
+        tensor = Tensor(value.tensor.name, value.type, value.shape, is_variable=value.is_variable)
+        tensor.has_rank = not value.dynamic or bool(value.shape)
+        if value.dynamic and value.shape:
+            tensor.shape_signature = (-1,) * value.rank
+        if is_sparse:
+            tensor.data, tensor.sparsity = value.tensor.data, value.tensor.sparsity
+        elif value.is_constant and value not in self._computed and value.size:
+            tensor.data = storage.encode(value.array, value.type)
+        if value.quant is not None:
+            tensor.quantization = self._quantization(value.quant)
+        return tensor
+
+    def _quantization(self, quant: Quant) -> Quantization:
+        if not quant.block:
+            return Quantization(quant.scales, quant.zero_points, quant.axis or 0)
+
+        def table(array: Array) -> int:
+            return self._index(new_value(array.shape, array.dtype.name, source=array), False)
+
+        details = schema.make_options(
+            "BlockwiseQuantization",
+            scales=table(quant.scales),
+            zero_points=table(quant.zero_points) if quant.zero_points.any() else ABSENT,
+            block_size=quant.block,
+        )
+        return Quantization(np.empty(0, np.float32), np.empty(0, np.int64), details=details)
+
+    def _with_subgraphs(self, options: Options | None) -> Options | None:
+        called = called_subgraphs(options)
+        if options is None or not called:
+            return options
+        renumbered = {
+            field: tuple(map(self._copy, old)) if isinstance(old, tuple) else self._copy(old)
+            for field, old in called.items()
+        }
+        return Options(options.table, options.fields | renumbered)
+
+    def _copy(self, index: int) -> int:
+        if self._origin is None or not 0 <= index < len(self._origin.subgraphs):
+            raise ValueError(f"a node calls subgraph {index}, which does not exist")
+        if index not in self._subgraphs:
+            copy = replace(self._origin.subgraphs[index])
+            self._subgraphs[index] = len(self.model.subgraphs)
+            self.model.subgraphs.append(copy)
+            copy.nodes = [replace(n, options=self._with_subgraphs(n.options)) for n in copy.nodes]
+        return self._subgraphs[index]
