@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +16,7 @@ from litelower_lowering.runtime import variable_key
 from litelower_lowering.steps import Graph, Step
 from litelower_lowering.validation import check_signature, paired, resolve
 from litelower_lowering.values import Value, check_size, declare
+from litelower_lowering.variables import TABLES, Variables
 from litelower_models.diagnostics import Code, Diagnostic, Fault, ModelError, brackets
 from litelower_models.graph import ABSENT, Model, Node, Shape, Tensor
 
@@ -46,13 +49,20 @@ UNKNOWN_OPERATOR = Code(
 )
 
 
+_MOST_UNROLLED_NODES = 30_000  # for one model, abandoned attempts included
+
+
 class Analysis:
     """What the subgraphs of one model share while they are analysed."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, variables: Variables | None = None) -> None:
         self.model = model
         self.folder = Folder()
-        self.variables: dict[Hashable, Value] = {}  # what each resource variable was first given
+        self.variables = variables or Variables()
+        self.entries: dict[int, Graph] = {}  # the subgraphs that a user can call, by index
+        self.initialisers: list[Graph] = []  # to be run before the first call
+        self.is_resized = False  # the user changed an input's shape
+        self.unrolling_budget = _MOST_UNROLLED_NODES
         self.steps_made = 0
         self._callers: list[int] = []
 
@@ -73,6 +83,16 @@ class Analysis:
             message = f"it passes {len(arguments)} inputs to subgraph {index}, which takes {count}"
             raise Fault(SUBGRAPH_CALL, message)
         return self._walk(index, arguments, {})
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Constants that are folded in here do not count if an exception abandons them."""
+        folder = copy(self.folder)
+        try:
+            yield
+        except Exception:
+            self.folder = folder
+            raise
 
     def _walk(
         self, index: int, arguments: Sequence[Value] | None, shapes: Mapping[int, Shape]
@@ -107,6 +127,7 @@ class _Walk:
         graph.steps = [self._step(*entry) for entry in enumerate(self._subgraph.nodes)]
         graph.outputs = tuple(self._read(index, faults) for index in self._subgraph.outputs)
         graph.diagnostics = [replace(fault, subgraph=graph.index) for fault in faults]
+        graph.is_sound = not faults and all(map(_is_sound, graph.steps))
         return graph
 
     def _value(self, index: int, faults: list[Diagnostic]) -> Value:
@@ -136,6 +157,7 @@ class _Walk:
         self._defined.add(index)
         value.source = None  # converters may leave sample data in an input
         value.resized = shapes.get(index, value.shape) != value.shape
+        self._analysis.is_resized |= value.resized
         value.shape = shapes.get(index, value.shape)
         self._check_size(value, faults)
         return value
@@ -179,7 +201,7 @@ class _Walk:
         step.inputs = tuple(None if i == ABSENT else self._read(i, faults) for i in node.inputs)
         step.outputs = tuple(self._write(i, faults) for i in node.outputs)
         step.intermediates = tuple(self._value(i, faults) for i in node.intermediates)
-        step.state = tuple(variable_key(value) for value in step.operands if value.is_variable)
+        step.state = _own_state(step)
         step.definition = operators().get((node.op, node.is_custom))
         is_resized = any(value.resized for value in step.operands)
         for output in step.outputs:
@@ -189,8 +211,8 @@ class _Walk:
             try:
                 self._judge(step)
             except Fault as fault:
-                finding = fault.diagnostic
-                faults.append(_blame_resize(step, finding) if is_resized else finding)
+                finding, is_blamed = fault.diagnostic, is_resized and self._analysis.is_resized
+                faults.append(_blame_resize(step, finding) if is_blamed else finding)
             except ModelError as error:
                 if error.diagnostics[0].node is None:  # a limit of the whole model
                     raise
@@ -201,9 +223,9 @@ class _Walk:
             step.verdict, step.op = "invalid", None
             for finding in faults:
                 step.report(finding)
-        if faults or not is_judged:
+        if not is_judged or not _is_sound(step):
             # Later nodes go on with the declared shapes, where those can be trusted.
-            self._broken.update(output for output in step.outputs if not _is_declared(output))
+            self._broken.update(output for output in step.outputs if not is_declared(output))
         return step
 
     def _judge(self, step: Step) -> None:
@@ -217,7 +239,7 @@ class _Walk:
         if step.definition is None or (cause and step.verdict == "foreign"):
             for output in step.outputs:
                 check_size(output)
-                if cause or not _is_declared(output):
+                if cause or not is_declared(output):
                     output.dynamic = cause or f"the host's result for node {step.index} {step.name}"
             return
         if cause and not step.definition.takes_dynamic:
@@ -236,16 +258,29 @@ class _Walk:
             step.report(DYNAMIC_SHAPE(f"its shapes depend on {cause}", fix=fix))
 
 
+def _own_state(step: Step) -> tuple[Hashable, ...]:
+    """The state that can be told without the definition, which adds variables and bodies."""
+    keys = [variable_key(value) for value in (*step.operands, *step.outputs) if value.is_variable]
+    if step.name.upper().startswith("HASHTABLE"):
+        keys.append(TABLES)
+    return tuple(dict.fromkeys(keys))
+
+
+def _is_sound(step: Step) -> bool:
+    return step.verdict != "invalid" and all(body.is_sound for body in step.bodies)
+
+
 def _bind(parameter: Value, argument: Value) -> None:
     if parameter.type != argument.type:
         message = f"it passes {argument} to subgraph {parameter.subgraph}, which takes {parameter}"
         raise Fault(SUBGRAPH_CALL, message, tensor=argument.index)
     parameter.resized = argument.resized or parameter.shape != argument.shape
     parameter.shape, parameter.dynamic = argument.shape, argument.dynamic
-    parameter.source, parameter.resource = argument.source, argument.resource
+    if not parameter.is_variable:
+        parameter.source = argument.source
 
 
-def _is_declared(value: Value) -> bool:
+def is_declared(value: Value) -> bool:
     """Whether the file fixes this tensor's shape."""
     tensor = value.tensor
     is_open = -1 in (tensor.shape_signature or ())

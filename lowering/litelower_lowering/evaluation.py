@@ -50,6 +50,23 @@ def static_kernel(step: Step, runtime: Runtime) -> Runner:
             return [np.asarray(result) for result in results]
         return (np.asarray(results),)
 
+    if any(value.is_variable for value in (*step.operands, *step.outputs)):
+        return _beside_variable_tensors(run, step, runtime)
+    return run
+
+
+def _beside_variable_tensors(kernel: Runner, step: Step, runtime: Runtime) -> Runner:
+    """No result may be a view of state that changes later, and state is written in place."""
+    targets = [runtime.variable_tensor(v) if v.is_variable else None for v in step.outputs]
+
+    def run(*inputs: Array | None) -> Sequence[Array]:
+        results = [result.copy() for result in kernel(*inputs)]
+        for position, target in enumerate(targets):
+            if target is not None:
+                target[...] = results[position]
+                results[position] = target
+        return results
+
     return run
 
 

@@ -80,6 +80,12 @@ class Graph:
     steps: list[Step] = field(default_factory=list)
     values: dict[int, Value] = field(default_factory=dict)  # by tensor index
     diagnostics: list[Diagnostic] = field(default_factory=list)  # those that belong to no node
+    is_sound: bool = True  # neither it nor a graph that it calls has an error
+
+    @property
+    def state(self) -> tuple[Hashable, ...]:
+        """All the state that running it touches."""
+        return tuple(dict.fromkeys(key for step in self.steps for key in step.state))
 
     def walk(self) -> Iterator[Graph]:
         """This graph and every graph that it calls."""
@@ -87,6 +93,9 @@ class Graph:
         for step in self.steps:
             for body in step.bodies:
                 yield from body.walk()
+
+    def all_steps(self) -> Iterator[Step]:
+        return (step for graph in self.walk() for step in graph.steps)
 
     def errors(self) -> list[Diagnostic]:
         found = (

@@ -42,9 +42,14 @@ def record(
         (task.run, *wires, dead) for task, wires, dead in zip(tasks, wired, released, strict=True)
     ]
     presets = initial[len(inputs) :]
+    # An input that is also a variable tensor sets that state, which nodes then update in place.
+    settable = [(i, runtime.variable_tensor(v)) for i, v in enumerate(inputs) if v.is_variable]
 
     def run(*arrays: Array) -> Sequence[Array]:
         live: list[Any] = [*arrays, *presets]
+        for target, state in settable:
+            state[...] = live[target]
+            live[target] = state
         for runner, read, written, dead in program:
             for target, array in zip(written, runner(*[live[i] for i in read]), strict=True):
                 live[target] = array
