@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from litelower_lowering import limits
+from litelower_lowering.definition import INDEX
+from litelower_lowering.steps import Step
 from litelower_lowering.values import QUANTIZATION, Value
+from litelower_models import schema
 from litelower_models.diagnostics import Code, Fault, brackets
 from litelower_models.graph import Array, Shape
 
@@ -97,3 +101,24 @@ def expect_same_quantization(value: Value, output: Value) -> None:
             f"{wanted.zero_point}"
         )
         raise Fault(QUANTIZATION, message, tensor=value.index, fix="insert a QUANTIZE node")
+
+
+def shape_in(value: Value, role: str) -> Shape:
+    """The shape that a constant vector spells out."""
+    if value.size > limits.LARGEST_RANK:
+        message = f"the {role}, {value}, has more than the limit of {limits.LARGEST_RANK} sizes"
+        raise Fault(limits.LIMIT_EXCEEDED, message, tensor=value.index)
+    return ints_from(value, role, 0)
+
+
+def with_size(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """`shape` with one axis replaced by `sizes`."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def index_type(step: Step, field: str) -> str:
+    """The type of indices that an option asks for."""
+    name = schema.TYPE_NAMES[step.options[field]]
+    if name not in INDEX:
+        raise Fault(OPTION_VALUE, f"the option {field} is {name}, but must be int32 or int64")
+    return name

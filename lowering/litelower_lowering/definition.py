@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from litelower_lowering import limits
 from litelower_models.graph import Array, Shape
 
 if TYPE_CHECKING:
@@ -20,6 +21,12 @@ INDEX = ("int32", "int64")
 QUANTIZED = ("int8", "uint8", "int16")
 COMMON = (*FLOAT, *QUANTIZED, *INDEX, "bool", "complex64")
 ANY = (*COMMON, "float16", "float64", "uint16", "uint32", "uint64")
+MOVABLE = (*ANY, "int4")  # for operators that only rearrange elements
+
+
+def at_least(rank: int) -> range:
+    """For `Operand.rank`."""
+    return range(rank, limits.LARGEST_RANK + 1)
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class Operand:
     static: bool = False  # `parse` reads its values, so the node is dynamic unless it is constant
     like: int | None = None  # has the type of the operand at this position
     repeated: bool = False  # stands for this input and all later ones
+    static_if: Callable[[Step], bool] | None = None  # `static`, but only in some nodes
 
 
 class Result(NamedTuple):
@@ -52,8 +60,11 @@ class Op:
     """
 
     @classmethod
-    def parse(cls, step: Step) -> Self:
-        """Check options, static operands and quantization, and keep what they resolve to."""
+    def parse(cls, step: Step) -> Op:
+        """Check options, static operands and quantization, and keep what they resolve to.
+
+        Operators that mean the same resolve to one class, which need not be `cls`.
+        """
         return cls()
 
     def infer(self, step: Step) -> Sequence[Result]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -96,14 +97,17 @@ def resolve(step: Step) -> None:
 def paired(step: Step) -> list[tuple[Operand, Value | None]]:
     """Each input with the operand that it fills."""
     assert step.definition is not None
-    operands = step.definition.operands
+    operands = [
+        replace(operand, static=True) if operand.static_if and operand.static_if(step) else operand
+        for operand in step.definition.operands
+    ]
     operands += operands[-1:] * (len(step.inputs) - len(operands))
     return list(zip(operands, step.inputs, strict=False))
 
 
 def _check_type(step: Step, operand: Operand, value: Value) -> None:
     model = None if operand.like is None else step.inputs[operand.like]
-    if model is not None:
+    if model is not None and model is not value:
         if value.type != model.type:
             message = f"the {operand.name}, {value}, must have the type of {model}"
             raise Fault(OPERAND_TYPE, message, tensor=value.index)

@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from litelower_lowering.definition import ANY, INDEX, Kernel, Op, Operand, Result, operator
+import numpy as np
+
+from litelower_lowering.checks import OPERAND_SHAPE, OPTION_VALUE, resolve_axis, single_int
+from litelower_lowering.definition import ANY, INDEX, MOVABLE, Kernel, Op, Operand, Result, operator
 from litelower_lowering.runtime import Runtime
 from litelower_lowering.steps import Step
 from litelower_lowering.validation import OPTIONS_TABLE
 from litelower_lowering.values import Value
 from litelower_models.diagnostics import Code, Fault, brackets
-from litelower_models.graph import Shape
+from litelower_models.graph import Array, Shape
 
 RESHAPE_TARGET = Code(
     "reshape-target",
@@ -48,7 +51,7 @@ class Reinterpret(Op):
 # No options table is named, so that the options are not even looked at beside a shape tensor.
 @operator(
     "RESHAPE",
-    Operand("input", (*ANY, "string")),
+    Operand("input", (*MOVABLE, "string")),
     Operand("shape", INDEX, rank=1, optional=True, static=True),
 )
 @dataclass(frozen=True)
@@ -120,3 +123,56 @@ def _warn_of_other_options(step: Step, target: Shape, shape: Shape) -> None:
                 fix="`litelower convert` makes the options agree with the tensor",
             )
         )
+
+
+@operator("SQUEEZE", Operand("input", (*MOVABLE, "string")), options="SqueezeOptions")
+@dataclass(frozen=True)
+class Squeeze(Reinterpret):
+    @classmethod
+    def parse(cls, step: Step) -> Self:
+        shape = step.input().shape
+        axes = {resolve_axis(axis, len(shape)) for axis in step.options["squeeze_dims"] or ()}
+        for axis in sorted(axes):
+            if shape[axis] != 1:
+                message = f"it squeezes axis {axis} of {brackets(shape)}, whose size is not 1"
+                raise Fault(OPTION_VALUE, message)
+        dropped = axes or range(len(shape))
+        return cls(tuple(n for axis, n in enumerate(shape) if n != 1 or axis not in dropped))
+
+
+@operator(
+    "EXPAND_DIMS", Operand("input", (*MOVABLE, "string")), Operand("axis", INDEX, static=True)
+)
+@dataclass(frozen=True)
+class ExpandDims(Reinterpret):
+    @classmethod
+    def parse(cls, step: Step) -> Self:
+        shape, tensor = step.input().shape, step.input(1)
+        axis = resolve_axis(single_int(tensor, "axis"), len(shape) + 1, tensor)
+        return cls((*shape[:axis], 1, *shape[axis:]))
+
+
+@operator("BITCAST", Operand("input"))
+@dataclass(frozen=True)
+class Bitcast(Op):
+    """The input's bytes as the output's type. A last axis takes up any difference in width."""
+
+    def infer(self, step: Step) -> Sequence[Result]:
+        data, output = step.input(), step.output
+        if output.type not in ANY:
+            return [Result(data.shape, data.type)]
+        given, wanted = data.dtype.itemsize, output.dtype.itemsize
+        if given >= wanted:
+            return [Result(data.shape + (given // wanted,) * (given > wanted), output.type)]
+        if data.shape[-1:] != (wanted // given,):
+            message = f"the input, {data}, needs a last axis of {wanted // given} for {output.type}"
+            raise Fault(OPERAND_SHAPE, message, tensor=data.index)
+        return [Result(data.shape[:-1], output.type)]
+
+    def kernel(self, step: Step, runtime: Runtime) -> Kernel:
+        dtype, shape = step.output.dtype, step.output.shape
+
+        def run(data: Array) -> Array:
+            return np.ascontiguousarray(data).reshape(-1).view(dtype).reshape(shape)
+
+        return run
