@@ -22,6 +22,8 @@ from litelower_models.graph import (
 )
 from litelower_models.writer import write_model
 
+_OLDEST_VERSIONS = {"BROADCAST_TO": 2}  # that LiteRT registers a kernel for
+
 
 class Builder:
     """Builds one subgraph. Tensors are referred to by the indices that its methods return.
@@ -94,6 +96,18 @@ class Builder:
         self.graph.tensors[index].data = storage.encode(array, type) if array.size else None
         return index
 
+    def quantize_in_blocks(self, index: int, scales: ArrayLike) -> None:
+        """Give a constant one float16 scale for each block of its last axis."""
+        tensor, table = self.graph.tensors[index], np.asarray(scales, np.float16)
+        details = schema.make_options(
+            "BlockwiseQuantization",
+            scales=self.constant(table),
+            zero_points=ABSENT,
+            block_size=tensor.shape[-1] // table.shape[-1],
+        )
+        nothing = np.empty(0)
+        tensor.quantization = Quantization(nothing, nothing, details=details)
+
     def node(
         self,
         op: str,
@@ -111,7 +125,7 @@ class Builder:
         elif fields:
             raise ValueError(f"name the options table that has {', '.join(fields)}")
         node = Node(op, _indices(inputs), tuple(outputs), options)
-        node.intermediates = tuple(intermediates)
+        node.intermediates, node.version = tuple(intermediates), _OLDEST_VERSIONS.get(op, 1)
         self.graph.nodes.append(node)
         return len(self.graph.nodes) - 1
 
