@@ -23,3 +23,9 @@ def quantize_rows(rows: Array, *, asymmetric: bool = True) -> tuple[Array, Array
         return clamp(steps, -127, 127), scales
     zero_points = round_away(-128 - low / exact).astype(np.float32)
     return clamp(steps, -128 - zero_points, 127 - zero_points), scales
+
+
+def round_rows(rows: Array) -> Array:
+    """The floats that `rows` stand for once they are quantized."""
+    steps, scales = quantize_rows(rows)
+    return np.asarray(steps * scales)

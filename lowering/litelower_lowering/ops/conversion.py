@@ -1,0 +1,149 @@
+"""Operators that change how elements are represented."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from litelower_lowering.definition import (
+    ANY,
+    FLOAT,
+    QUANTIZED,
+    Kernel,
+    Op,
+    Operand,
+    Result,
+    operator,
+)
+from litelower_lowering.ops.fixed_point import (
+    Multiplier,
+    centred,
+    clamp,
+    dequantize,
+    integer_range,
+    quantize,
+    round_away,
+    store,
+)
+from litelower_lowering.ops.operands import OPTION_VALUE, finite_option, output_type
+from litelower_lowering.runtime import Runtime
+from litelower_lowering.steps import Step
+from litelower_lowering.validation import UNSUPPORTED_TYPE
+from litelower_lowering.values import QUANTIZATION, Value
+from litelower_models.diagnostics import Fault, brackets
+from litelower_models.graph import Array
+
+_PACKED = ("int4", "uint4", "int2")
+_QUANTIZES_TO = {
+    "float32": (*QUANTIZED, "int4", "uint4"),
+    "int8": QUANTIZED,
+    "uint8": QUANTIZED,
+    "int16": ("int8", "int16", "int32"),
+    "int32": ("int8", "int16"),
+}
+
+
+def _check_quantization(value: Value, shape: tuple[int, ...]) -> None:
+    """Any scheme will do, if it fits the shape that the tensor has now."""
+    quant = value.quant or value.per_tensor()
+    if quant.block:
+        fits = (*quant.scales.shape[:-1], quant.scales.shape[-1] * quant.block) == shape
+    else:
+        fits = quant.axis is None or shape[quant.axis : quant.axis + 1] == quant.scales.shape
+    if not fits:
+        message = f"the {quant.scales.size} scales of {value} do not fit {brackets(shape)}"
+        raise Fault(QUANTIZATION, message, tensor=value.index)
+
+
+@operator("QUANTIZE", Operand("input", list(_QUANTIZES_TO)))
+class Quantize(Op):
+    def infer(self, step: Step) -> Sequence[Result]:
+        source, target = step.input(), step.output
+        stored_type = output_type(step, *_QUANTIZES_TO.get(source.type, [target.type]))
+        if stored_type == target.type and source.type == "float32":
+            _check_quantization(target, source.shape)
+        elif stored_type == target.type:
+            source.per_tensor()
+            target.per_tensor()
+        return [Result(source.shape, stored_type)]
+
+    def kernel(self, step: Step, runtime: Runtime) -> Kernel:
+        source, target = step.input(), step.output
+        if source.type == "float32":
+            return lambda real: quantize(real, target)
+        multiplier = Multiplier.of(source.per_tensor().scale / target.per_tensor().scale)
+        return lambda stored: store(multiplier.scale(centred(stored, source)), target)
+
+
+@operator("DEQUANTIZE", Operand("input", (*QUANTIZED, *_PACKED, "float16")))
+class Dequantize(Op):
+    def infer(self, step: Step) -> Sequence[Result]:
+        if "float" not in step.input().type:
+            _check_quantization(step.input(), step.input().shape)
+        return [Result(step.input().shape, "float32")]
+
+    def kernel(self, step: Step, runtime: Runtime) -> Kernel:
+        return lambda stored: dequantize(stored, step.input())
+
+
+@operator("DENSIFY", Operand("input", (*FLOAT, "float16", "int8")))
+class Densify(Op):
+    """Sparse constants are already dense when they are read."""
+
+    def kernel(self, step: Step, runtime: Runtime) -> Kernel:
+        return lambda dense: dense
+
+
+# CastOptions only repeats the tensors' types, and converters leave it out.
+@operator("CAST", Operand("input", (*ANY, *_PACKED)))
+class Cast(Op):
+    def infer(self, step: Step) -> Sequence[Result]:
+        if step.output.type not in ANY and step.verdict != "foreign":
+            step.verdict = "foreign"
+            step.report(UNSUPPORTED_TYPE(f"it casts to {step.output}", tensor=step.output.index))
+        return [Result(step.input().shape, step.output.type)]
+
+    def kernel(self, step: Step, runtime: Runtime) -> Kernel:
+        target = step.output
+
+        def cast(x: Array) -> Array:
+            if x.dtype.kind == "c" and target.dtype.kind != "c":
+                x = x.real
+            if x.dtype.kind != "f" or target.dtype.kind not in "iu":
+                return x.astype(target.dtype)
+            # Floats saturate, and NaN becomes the largest integer.
+            low, high = integer_range(target.type)
+            x = x.astype(np.float64)
+            inside = np.maximum(x, float(low)).astype(target.dtype)
+            return np.where(x < float(high + 1), inside, target.dtype.type(high))
+
+        return cast
+
+
+@operator("FAKE_QUANT", Operand("input", FLOAT), options="FakeQuantOptions", options_required=True)
+@dataclass(frozen=True)
+class FakeQuant(Op):
+    low: float
+    high: float
+    levels: tuple[int, int]  # the lowest and the highest integer
+
+    @classmethod
+    def parse(cls, step: Step) -> Self:
+        low, high = finite_option(step, "min"), finite_option(step, "max")
+        if not low < high:
+            raise Fault(OPTION_VALUE, f"the range from {low:g} to {high:g} is empty")
+        if not 2 <= (bits := step.options["num_bits"]) <= 16:
+            raise Fault(OPTION_VALUE, f"the option num_bits is {bits}, but must be 2 to 16")
+        return cls(low, high, (int(step.options["narrow_range"]), 2**bits - 1))
+
+    def kernel(self, step: Step, runtime: Runtime) -> Kernel:
+        # The range moves so that zero falls on a level.
+        first, last = np.array(self.levels, np.float32)
+        scale = (np.float32(self.high) - np.float32(self.low)) / (last - first)
+        zero_point = round_away(clamp(first - np.float32(self.low) / scale, first, last))
+        low, high = (first - zero_point) * scale, (last - zero_point) * scale
+        inverse = np.float32(1) / scale
+        return lambda x: round_away((clamp(x, low, high) - low) * inverse) * scale + low
