@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from litelower_lowering import limits
+from litelower_lowering.definition import INDEX
 from litelower_lowering.evaluation import is_no_op, static_kernel
 from litelower_lowering.runtime import Runtime
 from litelower_lowering.steps import Step
@@ -16,59 +17,69 @@ from litelower_models.diagnostics import Fault
 from litelower_models.graph import Array
 
 _LARGEST_EAGER_BYTES = 2**12
-_LONGEST_DEFERRED_CHAIN = 16
-_ORDINARY_GROWTH = 8  # int4 weights become float32 ones
+_MOST_DEFERRED_NODES = 16  # behind one constant, all of which run each time that it is read
+ORDINARY_GROWTH = 16  # int2 weights become float32 ones
 
 
 class Folder:
     def __init__(self) -> None:
-        self._grown_bytes = 0
-        self._chain: dict[Value, int] = {}
+        self._generated_bytes = 0
+        self._stored_bytes: int | None = None
+        self._deferred_nodes: dict[Value, int] = {}
 
     def fold(self, step: Step) -> bool:
         """Fold a resolved node if its value is known now. Raises Fault or ModelError."""
         assert step.definition is not None
-        shapes_only = step.definition.shapes_only
         if is_no_op(step):
             for output in step.outputs:
                 output.source = np.empty(output.shape, output.dtype)
             return True
         if step.definition.stateful or step.state or step.bodies:
             return False
-        if not shapes_only and not all(value.is_constant for value in step.operands):
+        read = [] if step.definition.shapes_only else step.operands
+        if not all(value.is_constant for value in read):
             return False
-        made = sum(output.nbytes for output in step.outputs)
-        self._charge(made, 0 if shapes_only else sum(value.nbytes for value in step.operands))
-        chain = 1 + max((self._chain.get(value, 0) for value in step.operands), default=0)
-        is_sized = not any(output.dynamic for output in step.outputs)
-        is_float = all(output.type == "float32" for output in step.outputs)
-        is_large = made > _LARGEST_EAGER_BYTES
-        is_widening = len(step.operands) == 1 and is_float
-        # Weights are converted only when a back end packs them, so inspecting reads none. A chain
-        # of such nodes has one input each, or its cost could double at every link.
-        if (
-            is_sized
-            and is_large
-            and (is_widening or chain == 1)
-            and chain < _LONGEST_DEFERRED_CHAIN
-        ):
-            for position, output in enumerate(step.outputs):
-                output.source = partial(_evaluate_one, step, position)
-                self._chain[output] = chain
+        made, given = (sum(value.nbytes for value in values) for values in (step.outputs, read))
+        if max(made, given) <= _LARGEST_EAGER_BYTES:
+            self._fold_now(step)
             return True
-        for output, array in zip(step.outputs, _evaluate(step), strict=True):
-            output.source, output.shape, output.dynamic = array, array.shape, None
+        if self._stored_bytes is None:
+            self._stored_bytes = step.analysis.model.stored_bytes()
+        weights = ORDINARY_GROWTH * self._stored_bytes  # the most that the file's own can become
+        nodes = 1 + sum(self._deferred_nodes.get(value, 0) for value in read)
+        # Weights are converted only when a back end packs them, so that inspecting reads none.
+        # Sizes and indices are needed sooner, and their faults belong in the report.
+        if nodes <= _MOST_DEFERRED_NODES and all(map(_holds_weights, step.outputs)):
+            if made > min(ORDINARY_GROWTH * given, weights):
+                self._charge(made)
+            for position, output in enumerate(step.outputs):
+                make = partial(_evaluate_one, step, position)
+                output.source = make if made > _LARGEST_EAGER_BYTES else cache(make)
+                self._deferred_nodes[output] = nodes
+            return True
+        # This result is kept, and a sparse or generated input may be far larger than the file.
+        self._charge(made + (given if given > weights else 0), allowance=self._stored_bytes)
+        self._fold_now(step)
         return True
 
-    def _charge(self, made: int, read: int) -> None:
-        if made > _ORDINARY_GROWTH * read:
-            if self._grown_bytes + made > limits.LARGEST_FOLDED_BYTES:
-                raise Fault(
-                    limits.LIMIT_EXCEEDED,
-                    f"it makes a constant of {made} bytes, and the limit for a model's generated "
-                    f"constants is {limits.LARGEST_FOLDED_BYTES}",
-                )
-            self._grown_bytes += made
+    def _fold_now(self, step: Step) -> None:
+        for output, array in zip(step.outputs, _evaluate(step), strict=True):
+            if output.dynamic:
+                self._charge(array.nbytes)
+            output.source, output.shape, output.dynamic = array, array.shape, None
+
+    def _charge(self, size: int, allowance: int = 0) -> None:
+        if self._generated_bytes + size > limits.LARGEST_FOLDED_BYTES + allowance:
+            raise Fault(
+                limits.LIMIT_EXCEEDED,
+                f"folding it takes {size} bytes, and the limit for all of a model's generated "
+                f"constants is {limits.LARGEST_FOLDED_BYTES}",
+            )
+        self._generated_bytes += size
+
+
+def _holds_weights(value: Value) -> bool:
+    return not value.dynamic and value.type not in (*INDEX, "bool")
 
 
 def _evaluate(step: Step) -> Sequence[Array]:
@@ -77,7 +88,8 @@ def _evaluate(step: Step) -> Sequence[Array]:
             return np.broadcast_to(np.zeros((), value.dtype), value.shape)
         return value.array
 
-    return static_kernel(step, Runtime())(*(value and known(value) for value in step.inputs))
+    results = static_kernel(step, Runtime())(*(value and known(value) for value in step.inputs))
+    return [np.require(result, requirements="C") for result in results]
 
 
 def _evaluate_one(step: Step, position: int) -> Array:

@@ -1,17 +1,11 @@
 """Bounds on what a model may ask for, all far above what real models need."""
 
-from litelower_models.diagnostics import Code
+from litelower_models.reader import LIMIT_EXCEEDED as LIMIT_EXCEEDED
+from litelower_models.reader import MOST_NODES as MOST_NODES
 
-MOST_NODES = 250_000  # counted after subgraphs are specialised and loops unrolled
 LARGEST_RANK = 16
+LARGEST_DIMENSION = 2**31 - 1  # what the format can state
 DEEPEST_NESTING = 32
 LARGEST_TENSOR_BYTES = 2**33
 LARGEST_FOLDED_BYTES = 2**28  # made from smaller constants, summed over the model
 LARGEST_PLANNED_BYTES = 2**34
-
-LIMIT_EXCEEDED = Code(
-    "limit-exceeded",
-    "error",
-    "The model asks for more nodes, dimensions, nesting or memory than litelower allows. The "
-    "limits are far above what real models need, so a size or an option is probably corrupt.",
-)

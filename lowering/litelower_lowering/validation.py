@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from litelower_lowering import limits
 from litelower_lowering.definition import COMMON, Operand, Operator, Result
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Value, check_size
@@ -61,6 +62,38 @@ UNSUPPORTED_TYPE = Code(
 
 def check_signature(step: Step, definition: Operator) -> None:
     """Everything that can be checked without shapes: counts, types and the options table."""
+    _either_way(step, lambda: _check_signature(step, definition))
+
+
+def resolve(step: Step) -> None:
+    """Parse a node and size its outputs."""
+    _either_way(step, lambda: _resolve(step))
+
+
+def _either_way(step: Step, check: Callable[[], None]) -> None:
+    """An input that was reported as contradicting its node may be right in either reading."""
+    try:
+        check()
+    except Fault as first:
+        disputed = {value: (value.shape, value.type) for value in step.operands if value.rival}
+        if not disputed:
+            raise
+        assert step.definition is not None
+        rivals = [output.rival for output in step.outputs]
+        for value in disputed:
+            value.shape, value.type = value.rival or disputed[value]
+        try:
+            _check_signature(step, step.definition)
+            check()
+        except Fault:
+            for value, declared in disputed.items():
+                value.shape, value.type = declared
+            for output, rival in zip(step.outputs, rivals, strict=True):
+                output.rival = rival
+            raise first from None
+
+
+def _check_signature(step: Step, definition: Operator) -> None:
     operands = definition.operands
     fewest = max((i + 1 for i, operand in enumerate(operands) if not operand.optional), default=0)
     is_open = bool(operands) and operands[-1].repeated
@@ -80,8 +113,7 @@ def check_signature(step: Step, definition: Operator) -> None:
     step.options = _options(step, definition)
 
 
-def resolve(step: Step) -> None:
-    """Parse a node and size its outputs."""
+def _resolve(step: Step) -> None:
     assert step.definition is not None
     for operand, value in paired(step):
         if operand.rank is not None and value is not None and not value.dynamic:
@@ -90,8 +122,15 @@ def resolve(step: Step) -> None:
     results = step.op.infer(step)
     if len(results) != len(step.outputs):
         raise Fault(OPERAND_COUNT, f"it gives {len(results)} outputs, but has {len(step.outputs)}")
-    for output, result in zip(step.outputs, results, strict=True):
-        _check_result(step, output, result)
+    pairs = list(zip(step.outputs, results, strict=True))
+    try:
+        for output, result in pairs:
+            _check_result(step, output, result)
+    except Fault as fault:
+        if fault.diagnostic.code != limits.LIMIT_EXCEEDED.name:
+            for output, result in pairs:
+                output.rival = (output.shape if result.shape is None else result.shape, result.type)
+        raise
 
 
 def paired(step: Step) -> list[tuple[Operand, Value | None]]:
@@ -115,8 +154,9 @@ def _check_type(step: Step, operand: Operand, value: Value) -> None:
         message = f"the {operand.name} is {value}, but must be {_either(list(operand.types))}"
         if value.type in COMMON or operand.static:
             raise Fault(OPERAND_TYPE, message, tensor=value.index)
+        if step.verdict != "foreign":
+            step.report(UNSUPPORTED_TYPE(message + " to be delegated", tensor=value.index))
         step.verdict = "foreign"
-        step.report(UNSUPPORTED_TYPE(message + " to be delegated", tensor=value.index))
 
 
 def _check_rank(operand: Operand, value: Value) -> None:

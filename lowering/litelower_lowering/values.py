@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,7 +81,8 @@ class Value:
     # When set, `shape` is only the declared hint, and this says where run-time shapes begin.
     dynamic: str | None = None
     resized: bool = False  # depends on an input whose shape is not the declared one
-    resource: Hashable | None = None  # the variable or table that a handle names
+    # What its node gives, where that is not what is declared and so one of them is wrong.
+    rival: tuple[Shape, str] | None = None
 
     @property
     def rank(self) -> int:
@@ -146,9 +147,9 @@ def declare(subgraph: int, index: int, tensors: Sequence[Tensor]) -> Value:
     try:
         _check_declaration(tensor)
         if tensor.data is not None and not tensor.is_variable:
+            check_size(value)
             storage.check_constant(tensor)
             value.source = lambda: storage.decode(tensor)
-            check_size(value)
         if tensor.quantization and tensor.type in _QUANTIZABLE:
             value.quant = _quant(tensor, tensors)
     except Fault as fault:
@@ -168,6 +169,9 @@ def check_size(value: Value) -> None:
             f"would take {nbytes} bytes as {value.type} {brackets(value.shape)}, and the limit "
             f"for one tensor is {limits.LARGEST_TENSOR_BYTES}"
         )
+        raise Fault(limits.LIMIT_EXCEEDED, message, tensor=value.index)
+    if (longest := max(value.shape, default=0)) > limits.LARGEST_DIMENSION:
+        message = f"has a dimension of {longest}, and the limit is {limits.LARGEST_DIMENSION}"
         raise Fault(limits.LIMIT_EXCEEDED, message, tensor=value.index)
 
 
@@ -235,13 +239,13 @@ def _blockwise(tensor: Tensor, tensors: Sequence[Tensor], fields: dict[str, Any]
 
     def per_block(index: int, types: Sequence[str]) -> Array:
         table = tensors[index] if 0 <= index < len(tensors) else None
-        if table is None or table.data is None or table.type not in types:
+        if table is None or table.data is None or table.sparsity or table.type not in types:
             raise Fault(QUANTIZATION, f"takes its blocks from tensor {index}, no usable constant")
         _check_declaration(table)
         if math.prod(table.shape) != math.prod(shape):
             raise Fault(QUANTIZATION, f"has {math.prod(shape)} blocks, unlike tensor {index}")
         storage.check_constant(table)
-        return storage.decode(table).reshape(shape)
+        return storage.decode(table, aligned=False).reshape(shape)  # a view, so nothing is read
 
     scales = per_block(fields["scales"], ("float16", "float32"))
     if fields["zero_points"] < 0:

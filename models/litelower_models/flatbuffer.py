@@ -89,7 +89,17 @@ class Table:
         if not self._offsets[field]:
             return None
         start, count = self._vector(field, np.dtype(dtype).itemsize)
+        self._file.spend(count // 16)
         return np.frombuffer(self._view, dtype, count, start)
+
+    def weights(self, field: int) -> Array:
+        """A view of bytes that validation does not read, so any number of tables may share them."""
+        start, count = self._vector(field, 1)
+        return np.frombuffer(self._view, np.uint8, count, start)
+
+    def length(self, field: int) -> int:
+        """Of a vector of tables."""
+        return self._vector(field, 4)[1]
 
     def blob(self, field: int) -> bytes:
         start, count = self._vector(field, 1)

@@ -97,3 +97,9 @@ class Model:
     metadata: dict[str, Array] = field(default_factory=dict)
     description: str = ""
     source: memoryview | None = None  # the whole file, with anything appended to the flatbuffer
+
+    def stored_bytes(self) -> int:
+        """The size of its constants as they are stored."""
+        buffers = (tensor.data for graph in self.subgraphs for tensor in graph.tensors)
+        total = sum({id(data): data.size for data in buffers if data is not None}.values())
+        return total if self.source is None else min(total, len(self.source))

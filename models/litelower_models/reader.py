@@ -1,4 +1,4 @@
-"""Read a .tflite file. Weights stay in the mapped file."""
+"""Read a .tflite file. Weights stay where they are in its bytes."""
 
 from __future__ import annotations
 
@@ -38,7 +38,16 @@ DAMAGED_FILE = Code(
     "The file starts like a .tflite model, but its tables cannot be followed. Most often a "
     "download or a copy was cut short.",
 )
+LIMIT_EXCEEDED = Code(
+    "limit-exceeded",
+    "error",
+    "The model asks for more nodes, dimensions, nesting or memory than litelower allows. The "
+    "limits are far above what real models need, so a size or an option is probably corrupt.",
+)
 
+MOST_NODES = 250_000  # a subgraph counts once for each node that calls it
+
+_HEAD = 256
 _FOREIGN: tuple[tuple[Callable[[bytes], bool], str], ...] = (
     (lambda head: not head, "the file is empty"),
     (
@@ -66,21 +75,21 @@ _FOREIGN: tuple[tuple[Callable[[bytes], bool], str], ...] = (
 _SPARSE_INDEX_TYPES: dict[int, type[np.generic]] = {1: np.int32, 2: np.uint16, 3: np.uint8}
 
 
-def read_model(source: ModelSource) -> Model:
-    """Read a path or bytes. Raises OSError for a missing file and ModelError for a bad one."""
+def read_model(source: ModelSource, *, mapped: bool = False) -> Model:
+    """Read a path or bytes. Raises OSError for a missing file and ModelError for a bad one.
+
+    Weights are views of one buffer. With `mapped` that is the file itself, so they are read only
+    if they are used, and the model must not outlive a change to the file.
+    """
     if isinstance(source, Model):
         return source
     if isinstance(source, str | os.PathLike):
-        view = _map(source)
+        view = _open(source, mapped)
     elif isinstance(source, bytes | bytearray | memoryview):
         view = memoryview(bytes(source))
+        _check_format(bytes(view[:_HEAD]))
     else:
         raise TypeError(f"a model is a path or bytes, not {type(source).__name__}")
-    head = bytes(view[:64])
-    if head[4:8] != schema.FILE_IDENTIFIER:
-        causes = (cause for matches, cause in _FOREIGN if matches(head))
-        unknown = "this is not a .tflite model: it lacks the TFL3 identifier"
-        raise ModelError([NOT_TFLITE(next(causes, unknown))])
     try:
         return _Reader(view).model()
     except (DamagedError, struct.error) as error:
@@ -89,11 +98,26 @@ def read_model(source: ModelSource) -> Model:
         raise ModelError([DAMAGED_FILE(message)]) from None
 
 
-def _map(path: str | os.PathLike[str]) -> memoryview:
+def _check_format(head: bytes) -> None:
+    if head[4:8] != schema.FILE_IDENTIFIER:
+        causes = (cause for matches, cause in _FOREIGN if matches(head))
+        unknown = "this is not a .tflite model: it lacks the TFL3 identifier"
+        raise ModelError([NOT_TFLITE(next(causes, unknown))])
+
+
+def _open(path: str | os.PathLike[str], mapped: bool) -> memoryview:
     with open(path, "rb") as file:
-        if os.fstat(file.fileno()).st_size == 0:  # also a pipe, which cannot be mapped
-            return memoryview(file.read())
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        _check_format(head := file.read(_HEAD))
+        if not file.seekable():  # a pipe
+            return memoryview(head + file.read())
+        if mapped:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        file.seek(0)
+        try:
+            return memoryview(file.read(size := os.fstat(file.fileno()).st_size))
+        except MemoryError:
+            message = f"the file's {size} bytes are more memory than this process can have"
+            raise ModelError([LIMIT_EXCEEDED(message)]) from None
 
 
 class _Reader:
@@ -103,6 +127,9 @@ class _Reader:
         self._view = view
         self._file = Flatbuffer(view)
         self._root = self._file.root()
+        if (count := sum(graph.length(3) for graph in self._root.tables(2))) > MOST_NODES:
+            message = f"the model has {count} nodes, and the limit is {MOST_NODES}"
+            raise ModelError([LIMIT_EXCEEDED(message)])
         self._buffers = [self._buffer(table) for table in self._root.tables(4)]
         self._opcodes = [_opcode(table) for table in self._root.tables(1)]
 
@@ -132,7 +159,7 @@ class _Reader:
         if offset > 1:  # 1 is the converter's placeholder
             data: Array | None = self._stored_outside(offset, table.scalar(2, "<Q"))
         else:
-            data = table.array(0, np.uint8)
+            data = table.weights(0)
         return data if data is not None and data.size else None
 
     def _subgraph(self, table: Table) -> Subgraph:

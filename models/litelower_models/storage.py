@@ -14,7 +14,8 @@ from litelower_models.graph import Array, Shape, Sparsity, Tensor
 CONSTANT_SIZE = Code(
     "constant-size",
     "error",
-    "A constant's buffer must hold exactly the bytes that its shape and type call for.",
+    "A constant's buffer must hold the bytes that its shape and type call for, and after them "
+    "at most a few zeros of padding.",
 )
 SPARSE_ENCODING = Code(
     "sparse-encoding",
@@ -23,6 +24,7 @@ SPARSE_ENCODING = Code(
     "inside its shape, one for each stored value.",
 )
 
+_WIDEST_ALIGNMENT = 64
 _PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
 # Types that NumPy lacks. Packed integers are unpacked; the others are carried as their bits.
 _CARRIERS = {
@@ -54,12 +56,13 @@ def check_constant(tensor: Tensor) -> None:
     assert tensor.data is not None
     count = math.prod(tensor.shape)
     if dtype_of(tensor.type).hasobject:
-        _decode_strings(tensor.data, count)
+        _string_offsets(tensor.data, count)
         return
     if tensor.sparsity:
         count = _sparse_positions(tensor.sparsity, tensor.shape, tensor.data.size * 4).size
     expected = stored_bytes(tensor.type, count)
-    if tensor.data.size != expected:
+    padding = tensor.data[expected:]
+    if tensor.data.size < expected or padding.size >= _WIDEST_ALIGNMENT or padding.any():
         raise Fault(
             CONSTANT_SIZE,
             f"needs {expected} bytes for {count} {tensor.type} values in "
@@ -67,7 +70,7 @@ def check_constant(tensor: Tensor) -> None:
         )
 
 
-def decode(tensor: Tensor) -> Array:
+def decode(tensor: Tensor, *, aligned: bool = True) -> Array:
     """A constant's elements as a dense array, a view of the file wherever that is possible."""
     assert tensor.data is not None
     dtype, count = dtype_of(tensor.type), math.prod(tensor.shape)
@@ -81,7 +84,8 @@ def decode(tensor: Tensor) -> Array:
     elif tensor.type == "bool":
         values = tensor.data != 0
     else:
-        values = np.require(tensor.data.view(dtype), requirements="A")
+        values = tensor.data[: tensor.data.size - tensor.data.size % dtype.itemsize].view(dtype)
+        values = np.require(values, requirements="A") if aligned else values
     if tensor.sparsity is None:
         return values[:count].reshape(tensor.shape)
     positions = _sparse_positions(tensor.sparsity, tensor.shape, values.size)
@@ -106,7 +110,7 @@ def encode(values: Array, tensor_type: str) -> Array:
     return flat.view(np.uint8)
 
 
-def _decode_strings(data: Array, count: int) -> Array:
+def _string_offsets(data: Array, count: int) -> Array:
     header = data[: data.size // 4 * 4].view("<i4")[: count + 2].astype(np.int64)
     offsets = header[1:]
     if (
@@ -115,6 +119,11 @@ def _decode_strings(data: Array, count: int) -> Array:
         or (np.diff(offsets, prepend=0, append=data.size) < 0).any()
     ):
         raise Fault(CONSTANT_SIZE, f"does not hold the {count} strings that its shape calls for")
+    return offsets
+
+
+def _decode_strings(data: Array, count: int) -> Array:
+    offsets = _string_offsets(data, count)
     strings = np.empty(count, object)
     strings[:] = [data[offsets[i] : offsets[i + 1]].tobytes() for i in range(count)]
     return strings

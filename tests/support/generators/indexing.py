@@ -226,7 +226,10 @@ def detection_post_process(op, rng):
         "use_regular_nms": is_regular,
         "nms_score_threshold": rng.uniform(0, 0.9 if is_regular else 0.2),
         "nms_iou_threshold": rng.uniform(0.3, 0.7),
-        **{"y_scale": 10.0, "x_scale": 10.0, "h_scale": 5.0, "w_scale": 5.0},
+        "y_scale": 10.0,
+        "x_scale": 10.0,
+        "h_scale": 5.0,
+        "w_scale": 5.0,
     }
     g.custom(op, inputs, [g.output(None) for _ in range(4)], options)
     return g.case(oracle="builtin")
