@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from litelower.inputs import random_inputs as random_inputs
+    from litelower.interpreter import Interpreter as Interpreter
+    from litelower.interpreter import OpResolverType as OpResolverType
+    from litelower.interpreter import load_delegate as load_delegate
     from litelower.loading import LoadedModel as LoadedModel
     from litelower.loading import load as load
     from litelower.report import Report as Report
@@ -19,11 +22,14 @@ if TYPE_CHECKING:
 _HOMES = {
     "Builder": "litelower_models.builder",
     "Diagnostic": "litelower_models.diagnostics",
+    "Interpreter": "litelower.interpreter",
     "LoadedModel": "litelower.loading",
     "ModelError": "litelower_models.diagnostics",
+    "OpResolverType": "litelower.interpreter",
     "Report": "litelower.report",
     "inspect": "litelower.report",
     "load": "litelower.loading",
+    "load_delegate": "litelower.interpreter",
     "random_inputs": "litelower.inputs",
 }
 __all__ = list(_HOMES)

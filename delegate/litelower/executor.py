@@ -4,48 +4,120 @@ from __future__ import annotations
 
 import logging
 import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
+import numpy as np
+
+from litelower.delegation_log import log, log_plan
 from litelower.partitioner import Stage
 from litelower.plan import Plan
-from litelower_lowering.backends.base import Program
+from litelower_lowering.backends.base import BufferedRunner, Program
 from litelower_lowering.runtime import Runner, Runtime
 from litelower_lowering.steps import Graph
 from litelower_lowering.tape import Task, record
+from litelower_lowering.values import Value
+from litelower_models.graph import Array
 
-log = logging.getLogger("litelower")
-log.addHandler(logging.NullHandler())
+PRECISIONS = ("float32", "bf16")
 
 
 class Executor:
     def __init__(
-        self, plan: Plan, num_threads: int | None = None, precision: str = "float32"
+        self,
+        plan: Plan,
+        num_threads: int | None = None,
+        precision: str = "float32",
+        *,
+        state_of: Runtime | None = None,
     ) -> None:
+        """`state_of` is the runtime of an earlier plan of the model, whose state carries on."""
+        if precision not in PRECISIONS:
+            raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
         plan.raise_for_errors()
         self.plan = plan
-        self.runtime = Runtime(thread_count(num_threads), precision, runner_for=self.runner)
+        self.runtime = replace(
+            state_of or Runtime(),
+            threads=thread_count(num_threads),
+            precision=precision,
+            runner_for=self.runner,
+            initialisers=plan.initialisers,
+        )
         self._programs: dict[Stage, Program] = {}
+        if log.isEnabledFor(logging.INFO):
+            log_plan(plan)
+        self.runtime.initialise()
 
-    def runner(self, graph: Graph) -> Runner:
-        """A runner for a planned graph, with its own scratch memory.
+    def runner(self, graph: Graph, *, is_entry: bool = False) -> Runner:
+        """A runner for a graph, with its own scratch memory.
 
-        Where one partition covers the graph, this is that partition's own runner, and so it may be
-        a `BufferedRunner`.
+        For an entry, whose results are never fed back uncopied, it is a `BufferedRunner` if all
+        of its partitions have one.
         """
+        if planned := self.plan.graphs.get(graph):
+            programs = {stage: self._program(stage) for stage in planned.stages}
+        else:  # analysed at run time, so its caller decides how long to keep it
+            programs = {s: self.compile(s) for s in self.plan.plan_graph(graph).stages}
         tasks = [
-            Task(
-                self._program(stage).instantiate(), stage.partition.inputs, stage.partition.outputs
-            )
-            for stage in self.plan.graphs[graph].stages
+            Task(program.instantiate(), stage.partition.inputs, stage.partition.outputs)
+            for stage, program in programs.items()
         ]
         if len(tasks) == 1 and tasks[0][1:] == (graph.inputs, graph.outputs):
             return tasks[0].run
+        if (
+            (is_entry or graph is self.plan.entries.get(graph.index))
+            and all(isinstance(task.run, BufferedRunner) for task in tasks)
+            and not any(value.is_variable for value in (*graph.inputs, *graph.outputs))
+        ):
+            return _join(tasks, graph)
         return record(tasks, graph.inputs, graph.outputs, self.runtime)
 
+    def compile(self, stage: Stage) -> Program:
+        assert stage.engine is not None
+        return stage.engine.compile(stage.partition, self.runtime)
+
+    def release(self) -> None:
+        """Free the compiled programs now. The runtime refers back here, so they would linger."""
+        self._programs.clear()
+
     def _program(self, stage: Stage) -> Program:
-        if stage not in self._programs:
-            assert stage.engine is not None
-            self._programs[stage] = stage.engine.compile(stage.partition, self.runtime)
-        return self._programs[stage]
+        # Two threads may both compile a stage. The first to finish wins, and no lock is needed.
+        return self._programs.get(stage) or self._programs.setdefault(stage, self.compile(stage))
+
+
+def _join(tasks: Sequence[Task], graph: Graph) -> BufferedRunner:
+    """One runner over the partitions' own arrays, which copies only between partitions."""
+    homes: dict[Value, Array] = {}
+    actions: list[Callable[[], object]] = []
+    for run, inputs, outputs in tasks:
+        assert isinstance(run, BufferedRunner)
+        for value, buffer in zip(inputs, run.inputs, strict=True):
+            assert value is not None
+            if (home := homes.setdefault(value, buffer)) is not buffer:
+                actions.append(partial(buffer.__setitem__, ..., home))
+        actions.append(run.invoke)
+        homes.update(zip(outputs, run.outputs, strict=True))
+    for value in (*graph.inputs, *graph.outputs):
+        if value not in homes:
+            homes[value] = value.array if value.is_constant else blank(value)
+
+    def invoke() -> None:
+        for action in actions:
+            action()
+
+    return BufferedRunner(
+        [homes[value] for value in graph.inputs],
+        [homes[value] for value in graph.outputs],
+        actions[0] if len(actions) == 1 else invoke,
+    )
+
+
+def blank(value: Value) -> Array:
+    """What a tensor holds before anything is written to it."""
+    if value.type == "string":
+        return np.full(value.shape, b"", object)
+    return np.zeros(value.shape, value.dtype)
 
 
 def thread_count(num_threads: int | None) -> int:

@@ -2,29 +2,220 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
+from litelower.arguments import conform
 from litelower.executor import Executor
-from litelower.plan import InputShapes, Plan, input_names, resolve_shapes
-from litelower_models.graph import Array
+from litelower.plan import InputShapes, Plan, Resizes, input_names, resolve_shapes
+from litelower.report import Report, describe
+from litelower_lowering.backends.base import BufferedRunner
+from litelower_lowering.runtime import Runner, Runtime
+from litelower_lowering.values import Value
+from litelower_models.graph import Array, Signature
 from litelower_models.reader import ModelSource, read_model
+from litelower_models.writer import write_model
+
+# One caller's way through the model. It has its own scratch memory, and checks its arguments.
+_Call = Callable[..., list[Array]]
+_Check = Callable[[Any], Array]
+
+_HOW_TO_RESIZE = "pass input_shapes when loading the model to run it at that size"
+_SERIALISED: weakref.WeakSet[_Shared] = weakref.WeakSet()
+
+
+class _Shared:
+    """What the signatures of one loaded model have in common."""
+
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
+        self.lock = threading.Lock() if executor.plan.is_stateful else None
+        if self.lock:
+            _SERIALISED.add(self)
+        weakref.finalize(self, executor.release)
+
+
+def _renew_locks() -> None:
+    for shared in _SERIALISED:  # a thread that held one does not exist in the child
+        shared.lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)
 
 
 class LoadedModel:
-    def __init__(self, executor: Executor) -> None:
-        self.executor = executor
-        self._graph = executor.plan.entries[0]
-        self._names = input_names(executor.plan.model)
-        self._runner = executor.runner(self._graph)
+    """A compiled model. Call it with arrays by position or name, from any number of threads."""
 
-    def __call__(self, *arrays: ArrayLike, **named: ArrayLike) -> list[Array]:
-        given = dict(zip((value.index for value in self._graph.inputs), arrays, strict=False))
-        given |= {self._names[name]: array for name, array in named.items()}
-        inputs = [np.asarray(given[value.index]) for value in self._graph.inputs]
-        return [output.copy() for output in self._runner(*inputs)]
+    def __init__(self, shared: _Shared, signature: Signature | None = None) -> None:
+        self._shared, self._signature = shared, signature
+        self.executor = shared.executor
+        model, subgraph = self.executor.plan.model, signature.subgraph if signature else 0
+        self._graph = graph = self.executor.plan.entries[subgraph]
+        named = signature or next((s for s in model.signatures if s.subgraph == 0), None)
+        self.input_names = _names(graph.inputs, named.inputs if named else {})
+        self.output_names = _names(graph.outputs, named.outputs if named else {})
+        position_of = {value.index: position for position, value in enumerate(graph.inputs)}
+        self._positions = {
+            name: position_of[index] for name, index in input_names(model, subgraph).items()
+        } | {name: position for position, name in enumerate(self.input_names)}
+        self._count = len(graph.inputs)
+        self._idle = [self._open()]
+
+    def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> list[Array]:
+        """Run the model. The caller owns the arrays that it returns."""
+        if named or len(arrays) != self._count:
+            arrays = self._arrange(arrays, named)
+        if (lock := self._shared.lock) is not None:
+            with lock:
+                return self._run(arrays)
+        try:  # `_run`, spelled out because a Python call is a tenth of a small model's time
+            call = self._idle.pop()
+        except IndexError:
+            call = self._open()
+        try:
+            return call(*arrays)
+        finally:
+            self._idle.append(call)
+
+    @property
+    def inputs(self) -> dict[str, Value]:
+        """Each input's `shape`, `dtype` and `quant`, by name and in the order of the call."""
+        return dict(zip(self.input_names, self._graph.inputs, strict=True))
+
+    @property
+    def outputs(self) -> dict[str, Value]:
+        return dict(zip(self.output_names, self._graph.outputs, strict=True))
+
+    @property
+    def signatures(self) -> list[str]:
+        return [signature.key for signature in self.executor.plan.model.signatures]
+
+    @cached_property
+    def report(self) -> Report:
+        """Where each node runs."""
+        return describe(self.executor.plan)
+
+    def signature(self, key: str) -> LoadedModel:
+        """The model's function of that name. It shares weights and state with this one."""
+        for signature in self.executor.plan.model.signatures:
+            if signature.key == key:
+                return LoadedModel(self._shared, signature)
+        raise ValueError(f"the model has no signature {key!r}; it has {self.signatures}")
+
+    def reset(self) -> None:
+        """Return all state to what it was when the model was loaded."""
+        if (lock := self._shared.lock) is not None:
+            with lock:
+                self.executor.runtime.reset()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        plan, runtime = self.executor.plan, self.executor.runtime
+        source = plan.model.source
+        content = write_model(plan.model) if source is None else source.tobytes()
+        with self._shared.lock or threading.Lock():
+            state = {key: array.copy() for key, array in runtime.state.items()}
+        settings = (plan.backends, plan.resizes, plan.fallback)
+        saved = replace(runtime, state=state, runner_for=Runtime().runner_for, initialisers=())
+        return _restore, (content, *settings, saved, self._signature)
+
+    def _run(self, arrays: Sequence[ArrayLike]) -> list[Array]:
+        call = self._idle.pop() if self._idle else self._open()
+        try:
+            return call(*arrays)
+        finally:
+            self._idle.append(call)
+
+    def _open(self) -> _Call:
+        checks = [
+            partial(
+                conform, value=value, subject=f'input {i} "{name}"', how_to_resize=_HOW_TO_RESIZE
+            )
+            for i, (name, value) in enumerate(self.inputs.items())
+        ]
+        runner = self.executor.runner(self._graph)
+        if not isinstance(runner, BufferedRunner) or any(b.dtype.hasobject for b in runner.inputs):
+            return _plain_call(runner, checks)
+        if len(runner.inputs) == len(runner.outputs) == 1:
+            return _single_call(runner, checks[0])
+        return _buffered_call(runner, checks)
+
+    def _arrange(
+        self, arrays: Sequence[ArrayLike], named: dict[str, ArrayLike]
+    ) -> tuple[ArrayLike, ...]:
+        given = dict(enumerate(arrays))
+        for name, array in named.items():
+            if name not in self._positions:
+                raise ValueError(f"the model has no input {name!r}; it has {self.input_names}")
+            if self._positions[name] in given:
+                raise ValueError(f"the input {name!r} is given twice")
+            given[self._positions[name]] = array
+        if len(given) != self._count or len(arrays) > self._count:
+            missing = [name for i, name in enumerate(self.input_names) if i not in given]
+            raise ValueError(
+                f"the model takes the inputs {self.input_names}, but got {len(given)}"
+                + (f"; missing: {missing}" if missing else "")
+            )
+        return tuple(map(given.__getitem__, range(self._count)))
+
+
+def _names(values: Sequence[Value], aliases: dict[str, int]) -> list[str]:
+    """Signature names, or else tensor names, made unique."""
+    unused, names = dict(aliases), dict[str, None]()
+    for position, value in enumerate(values):
+        alias = next((name for name, index in unused.items() if index == value.index), "")
+        unused.pop(alias, None)
+        name = alias or value.tensor.name
+        while not name or name in names:
+            name = f"{name or 'tensor'}_{position}"
+        names[name] = None
+    return list(names)
+
+
+def _plain_call(runner: Runner, checks: Sequence[_Check]) -> _Call:
+    def call(*arrays: Any) -> list[Array]:
+        inputs = [check(array) for check, array in zip(checks, arrays, strict=True)]
+        return [output.copy() for output in runner(*inputs)]
+
+    return call
+
+
+def _single_call(runner: BufferedRunner, check: _Check) -> _Call:
+    buffer, invoke, copy_output = runner.inputs[0], runner.invoke, runner.outputs[0].copy
+    dtype, shape = buffer.dtype, buffer.shape
+
+    def call(array: Any) -> list[Array]:
+        try:
+            fits = array.dtype is dtype and array.shape == shape
+        except AttributeError:
+            fits = False
+        buffer[...] = array if fits else check(array)
+        invoke()
+        return [copy_output()]
+
+    return call
+
+
+def _buffered_call(runner: BufferedRunner, checks: Sequence[_Check]) -> _Call:
+    ports = [(i, b, b.dtype, b.shape, checks[i]) for i, b in enumerate(runner.inputs)]
+    invoke, outputs = runner.invoke, runner.outputs
+
+    def call(*arrays: Any) -> list[Array]:
+        for position, buffer, dtype, shape, check in ports:
+            array = arrays[position]
+            fits = getattr(array, "dtype", None) is dtype and array.shape == shape
+            buffer[...] = array if fits else check(array)
+        invoke()
+        return [output.copy() for output in outputs]
+
+    return call
 
 
 def load(
@@ -39,4 +230,19 @@ def load(
     """Validate and compile a model. Raises ModelError if it cannot run."""
     parsed = read_model(model)
     plan = Plan(parsed, backends, resolve_shapes(parsed, input_shapes), fallback=fallback)
-    return LoadedModel(Executor(plan, num_threads, precision))
+    return LoadedModel(_Shared(Executor(plan, num_threads, precision)))
+
+
+def _restore(
+    content: bytes,
+    backends: Sequence[str] | None,
+    resizes: Resizes,
+    fallback: bool,
+    runtime: Runtime,
+    signature: Signature | None,
+) -> LoadedModel:
+    plan = Plan(read_model(content), backends, resizes, fallback=fallback)
+    for key, array in runtime.state.items():  # a pickle may hand out read-only views
+        runtime.state[key] = array.copy()
+    executor = Executor(plan, runtime.threads, runtime.precision, state_of=runtime)
+    return LoadedModel(_Shared(executor), signature)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,10 +25,12 @@ class Stage:
 def partition(placements: Sequence[Placement], outputs: Sequence[Value]) -> list[Stage]:
     """Stages in execution order. Each takes every node that its engine can run by then."""
     running = [p for p in placements if p.status not in ("folded", "invalid")]
-    successors = _successors(running)
-    engines = dict.fromkeys(placement.engine for placement in running)
-    schedules = (_schedule(running, successors, first) for first in engines)
-    groups = min(schedules, key=len, default=[])
+    successors = find_successors(
+        ((*p.step.operands, *p.step.state), (*p.step.outputs, *p.step.state)) for p in running
+    )
+    engines = [placement.engine for placement in running]
+    schedules = (schedule(engines, successors, first) for first in dict.fromkeys(engines))
+    groups = [[running[i] for i in group] for group in min(schedules, key=len, default=[])]
 
     stage_of = {v: i for i, group in enumerate(groups) for p in group for v in p.step.outputs}
     inputs = [
@@ -58,40 +60,42 @@ def partition(placements: Sequence[Placement], outputs: Sequence[Value]) -> list
     ]
 
 
-def _successors(placements: Sequence[Placement]) -> list[list[int]]:
-    """For each node, the later ones that read its outputs or touch the same state."""
-    successors: list[list[int]] = [[] for _ in placements]
+def find_successors(
+    nodes: Iterable[tuple[Iterable[Hashable], Iterable[Hashable]]],
+) -> list[list[int]]:
+    """Given what each node reads and writes, the later nodes that must wait for it."""
+    successors: list[list[int]] = []
     last: dict[Hashable, int] = {}
-    for position, placement in enumerate(placements):
-        step = placement.step
-        for earlier in {last[key] for key in (*step.operands, *step.state) if key in last}:
+    for position, (read, written) in enumerate(nodes):
+        for earlier in {last[key] for key in read if key in last}:
             successors[earlier].append(position)
-        last.update(dict.fromkeys((*step.outputs, *step.state), position))
+        successors.append([])
+        last.update(dict.fromkeys(written, position))
     return successors
 
 
-def _schedule(
-    placements: Sequence[Placement], successors: list[list[int]], first: Backend | None
-) -> list[list[Placement]]:
-    waiting = [0] * len(placements)
+def schedule(
+    engines: Sequence[object], successors: list[list[int]], first: object
+) -> list[list[int]]:
+    """Group node positions by engine, starting with `first` if it has a node that can run."""
+    waiting = [0] * len(engines)
     for later in successors:
         for position in later:
             waiting[position] += 1
-    ready: defaultdict[Backend | None, list[int]] = defaultdict(list)
+    ready: defaultdict[object, list[int]] = defaultdict(list)
     for position, count in enumerate(waiting):
         if not count:
-            ready[placements[position].engine].append(position)
+            ready[engines[position]].append(position)
     groups, engine = [], first
     while any(ready.values()):
         if not ready[engine]:
-            engine = placements[min(queue[0] for queue in ready.values() if queue)].engine
+            engine = engines[min(queue[0] for queue in ready.values() if queue)]
         group = []
         while ready[engine]:
-            position = heapq.heappop(ready[engine])
-            group.append(placements[position])
+            group.append(position := heapq.heappop(ready[engine]))
             for successor in successors[position]:
                 waiting[successor] -= 1
                 if not waiting[successor]:
-                    heapq.heappush(ready[placements[successor].engine], successor)
+                    heapq.heappush(ready[engines[successor]], successor)
         groups.append(group)
     return groups

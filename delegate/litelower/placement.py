@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any, Literal
 
 from litelower_lowering.backends.base import Backend, Refusal
+from litelower_lowering.backends.host import ForeignBackend, HostBackend, is_trusted
 from litelower_lowering.backends.numpy import NumpyBackend
 from litelower_lowering.steps import Step
 
@@ -40,7 +41,7 @@ def make_backend(name: str) -> Backend:
 
 
 def default_order() -> Sequence[str]:
-    return ("numpy",)
+    return ("xnnpack", "numpy")
 
 
 class Placer:
@@ -50,6 +51,7 @@ class Placer:
         names = default_order() if backends is None else dict.fromkeys(backends)
         self.backends = {name: make_backend(name) for name in names}
         self._definitions = self.backends.get("numpy") or NumpyBackend()
+        self.host, self.foreign = HostBackend(), ForeignBackend()
 
     def place(self, step: Step) -> Placement:
         if step.verdict in ("invalid", "folded"):
@@ -65,4 +67,12 @@ class Placer:
         return self._fall_back(step, refusals)
 
     def _fall_back(self, step: Step, refusals: dict[str, Refusal]) -> Placement:
-        return Placement(step, "unsupported", refusals=refusals)
+        if step.verdict == "foreign":
+            return Placement(step, "unsupported", self.foreign)
+        if not is_trusted(step):
+            definitions = self._definitions
+            return Placement(step, "unsupported", definitions, definitions.lower(step), refusals)
+        # A node that XNNPACK leaves alone can share its interpreter, and so split no partition.
+        is_ordinary = "xnnpack" in refusals and not refusals["xnnpack"].is_hazard
+        engine = self.backends["xnnpack"] if is_ordinary else self.host
+        return Placement(step, "unsupported", engine, self.host.lower(step), refusals)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from litelower.partitioner import Stage, partition
 from litelower.placement import Placement, Placer
-from litelower_lowering.analysis import Analysis
+from litelower_lowering.entries import analyse
 from litelower_lowering.steps import Graph
 from litelower_models.diagnostics import Code, Diagnostic, ModelError, brackets
 from litelower_models.graph import Model, Shape
@@ -48,25 +48,51 @@ class Plan:
         resizes: Resizes | None = None,
         *,
         fallback: bool = True,
+        preserve_all: bool = False,
+        has_own_host: bool = True,
     ) -> None:
-        self.model, self.fallback = model, fallback
+        """With `preserve_all`, every computed tensor of an entry follows that entry's outputs.
+
+        Without `has_own_host`, nodes beyond the definitions are left to a host that may have more
+        kernels than ours, so none of them is an error.
+        """
+        self.model, self.backends, self.resizes = model, backends, resizes or {}
+        self.fallback = fallback
         self.placer = Placer(backends)
         self.diagnostics = _check_signatures(model)  # those that belong to no subgraph
-        analysis, resizes = Analysis(model), resizes or {}
         callable_ = {0, *(s.subgraph for s in model.signatures if not self.diagnostics)}
-        # The subgraphs that a user can call, by index.
-        self.entries = {i: analysis.entry(i, resizes.get(i)) for i in sorted(callable_)}
+        analysis = analyse(model, callable_, self.resizes)
+        self.entries = analysis.entries  # the subgraphs that a user can call, by index
+        self.initialisers = analysis.initialisers
+        for entry in self.entries.values() if preserve_all else ():
+            computed = (value for step in entry.steps for value in step.outputs)
+            entry.outputs += tuple(
+                v for v in computed if not v.is_constant and v.type != "resource"
+            )
         reached = [graph for entry in self.entries.values() for graph in entry.walk()]
         unreached = set(range(len(model.subgraphs))) - {graph.index for graph in reached}
         reached += [graph for i in sorted(unreached) for graph in analysis.entry(i).walk()]
-        self.graphs = {graph: self._plan(graph) for graph in reached}
+        if has_own_host:
+            self.placer.foreign.examine([step for graph in reached for step in graph.steps])
+        self.graphs = {graph: self.plan_graph(graph) for graph in reached}
 
-    def _plan(self, graph: Graph) -> GraphPlan:
+    def plan_graph(self, graph: Graph) -> GraphPlan:
         placements = [self.placer.place(step) for step in graph.steps]
         return GraphPlan(graph, placements, partition(placements, graph.outputs))
 
-    def raise_for_errors(self) -> None:
-        """Refuse a model that is ill-formed, or that needs a fallback which is turned off."""
+    @property
+    def is_stateful(self) -> bool:
+        """Whether one call can affect the next. Of a node beyond the definitions, nobody knows."""
+        return any(
+            step.state
+            or step.verdict == "foreign"
+            or (step.definition and step.definition.stateful)
+            for graph in self.graphs
+            for step in graph.steps
+        )
+
+    def errors(self) -> list[Diagnostic]:
+        """Why the model is ill-formed, or else which nodes need a fallback that is turned off."""
         errors = [*self.diagnostics, *(e for graph in self.graphs for e in graph.errors())]
         if not errors and not self.fallback:
             errors = [
@@ -75,8 +101,11 @@ class Plan:
                 for placement in plan.placements
                 if placement.status in ("unsupported", "dynamic")
             ]
-        if errors:
-            raise ModelError(dict.fromkeys(errors))
+        return list(dict.fromkeys(errors))
+
+    def raise_for_errors(self) -> None:
+        if errors := self.errors():
+            raise ModelError(errors)
 
 
 def input_names(model: Model, subgraph: int = 0) -> dict[str, int]:

@@ -70,8 +70,10 @@ def indices(values: ArrayLike) -> Value:
 
 
 def reshape(data: Value, output: Value) -> Spec:
-    options = None if output.shape else schema.make_options("ReshapeOptions", new_shape=())
-    return Spec("RESHAPE", (data, indices(output.shape)), (output,), options)
+    if output.shape:
+        return Spec("RESHAPE", (data, indices(output.shape)), (output,))
+    # An empty shape tensor has no buffer, so LiteRT would not see it as a constant.
+    return Spec("RESHAPE", (data,), (output,), schema.make_options("ReshapeOptions", new_shape=()))
 
 
 def canonical(step: Step) -> Spec:

@@ -1,0 +1,74 @@
+"""The tensors of one allocated subgraph, by their indices in the file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from litelower.executor import Executor, blank
+from litelower_lowering.backends.base import BufferedRunner
+from litelower_lowering.runtime import Runner
+from litelower_models.graph import Array, Shape
+
+
+class Allocation:
+    """`invoke` reads the input arrays and fills or replaces the output arrays."""
+
+    def __init__(self, executor: Executor, subgraph: int) -> None:
+        self.graph = graph = executor.plan.entries[subgraph]
+        self._runtime = executor.runtime
+        runner = executor.runner(graph)
+        input_indices = [value.index for value in graph.inputs]
+        output_indices = [value.index for value in graph.outputs]
+        self.invoke: Callable[[], object]
+        # What `get_tensor` calls, for the outputs that stay in one place.
+        self.readers: dict[int, Callable[[], Any]] = {}
+        if isinstance(runner, BufferedRunner):
+            self.inputs = dict(zip(input_indices, runner.inputs, strict=True))
+            self._outputs = dict(zip(output_indices, runner.outputs, strict=True))
+            self.readers = {index: reader(array) for index, array in self._outputs.items()}
+            self.invoke = runner.invoke
+        else:
+            self.inputs = {
+                value.index: self._runtime.variable_tensor(value)
+                if value.is_variable
+                else blank(value)
+                for value in graph.inputs
+            }
+            self._outputs = {}
+            self.invoke = partial(_run, runner, self.inputs, output_indices, self._outputs)
+
+    def array(self, index: int) -> Array | None:
+        """The tensor's memory, unless it exists only while the model runs."""
+        value = self.graph.values.get(index)
+        if index in self.inputs or value is None:
+            return self.inputs.get(index)
+        if value.is_variable:
+            return self._runtime.variable_tensor(value)
+        if value.is_constant:
+            constant = value.array.view()
+            constant.flags.writeable = False
+            return constant
+        if index not in self._outputs and value in self.graph.outputs:
+            self._outputs[index] = blank(value)
+        return self._outputs.get(index)
+
+    def shape(self, index: int) -> Shape | None:
+        if index in self._outputs:
+            return self._outputs[index].shape
+        value = self.graph.values.get(index)
+        return value.shape if value else None
+
+
+def reader(array: Array) -> Callable[[], Any]:
+    """A function that copies the array out as LiteRT does, which gives a scalar for rank 0."""
+    return array.copy if array.ndim else partial(array.__getitem__, ())
+
+
+def _run(
+    runner: Runner, inputs: dict[int, Array], indices: list[int], outputs: dict[int, Array]
+) -> None:
+    # A result may be a view of an input or of state, which the user can change before reading it.
+    for index, result in zip(indices, runner(*inputs.values()), strict=True):
+        outputs[index] = result.copy()

@@ -1,0 +1,64 @@
+"""Check the arrays that users pass to a model."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from litelower_lowering.values import Value
+from litelower_models.diagnostics import brackets, printable
+from litelower_models.graph import Array
+
+
+def conform(given: ArrayLike, value: Value, subject: str, how_to_resize: str) -> Array:
+    """`given` as a plain, aligned array for `value`. Raises ValueError if it does not fit.
+
+    An array must have the tensor's type. Python numbers and lists have none of their own, so they
+    are converted where that loses nothing but float precision.
+    """
+    expects = printable(f"{subject} expects {value.type} {brackets(value.shape)}")
+    try:
+        array = np.asarray(given, object if value.type == "string" else None)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{expects}, but got {type(given).__name__}: {error}") from None
+    if value.type == "string":
+        array = _as_bytes(array)
+    elif isinstance(given, list | tuple | int | float | complex) and not hasattr(given, "dtype"):
+        array = _convert_losslessly(array, value)
+    got = f"{expects}, but got {array.dtype.name} {brackets(array.shape)}"
+    if array.dtype.newbyteorder("=") != value.dtype or (
+        value.type == "string" and not all(isinstance(text, bytes) for text in array.flat)
+    ):
+        raise ValueError(got + _how_to_convert(array, value))
+    if array.shape != value.shape:
+        if (1, *array.shape) == value.shape:
+            raise ValueError(f"{got}; add the batch dimension with x[None]")
+        signature = value.tensor.shape_signature or ()
+        is_open = len(signature) == array.ndim and all(
+            fixed in (-1, size) for fixed, size in zip(signature, array.shape, strict=True)
+        )
+        raise ValueError(f"{got}; {how_to_resize}" if is_open else got)
+    return np.require(array, value.dtype, ("C", "A"))
+
+
+def _as_bytes(array: Array) -> Array:
+    texts = np.empty(array.shape, object)
+    texts.flat[:] = [text.encode() if isinstance(text, str) else text for text in array.flat]
+    return texts
+
+
+def _convert_losslessly(array: Array, value: Value) -> Array:
+    if array.dtype.kind not in "biufc" or (array.dtype.kind == "c" != value.dtype.kind):
+        return array
+    with np.errstate(all="ignore"):
+        converted = array.astype(value.dtype)
+    return converted if value.dtype.kind in "fc" or (converted == array).all() else array
+
+
+def _how_to_convert(array: Array, value: Value) -> str:
+    if array.dtype.kind not in "biuf" or value.type == "string":
+        return ""
+    if value.quant is not None and array.dtype.kind == "f":
+        formula = f"round(x / {value.quant.scale:.9g}) + {value.quant.zero_point}"
+        return f"; quantize it as {formula}"
+    return f"; convert it with x.astype(np.{value.dtype.name})"

@@ -1,0 +1,417 @@
+"""A replacement for LiteRT's and tflite_runtime's `interpreter` module."""
+
+from __future__ import annotations
+
+import operator
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import Any
+
+import numpy as np
+from ai_edge_litert.interpreter import OpResolverType, load_delegate
+from numpy.typing import ArrayLike
+
+from litelower.allocation import Allocation, reader
+from litelower.arguments import conform
+from litelower.executor import Executor
+from litelower.placement import default_order
+from litelower.plan import Plan
+from litelower.report import Report, describe
+from litelower.tensor_details import node_details, tensor_details
+from litelower_lowering.values import declare
+from litelower_models.diagnostics import Fault, ModelError, brackets
+from litelower_models.graph import Array, Model, Shape, Signature
+from litelower_models.reader import read_model
+
+__all__ = ["Interpreter", "OpResolverType", "SignatureRunner", "load_delegate"]
+
+_HOW_TO_RESIZE = "call resize_tensor_input() and allocate_tensors() to run at that size"
+
+
+class InterpreterError(ModelError, RuntimeError):
+    """A ModelError where LiteRT raises RuntimeError, so that handlers for either catch it."""
+
+
+class Interpreter:
+    """LiteRT's Interpreter on litelower's back ends. Like that one, it serves one thread at a time.
+
+    The `experimental_*` switches that tune LiteRT's own delegate are accepted and have no effect.
+    """
+
+    # The main graph's allocation, laid out for the three methods that are called in a loop.
+    _ports: dict[int, tuple[Array, np.dtype[Any], Shape]]
+    _readers: dict[int, Callable[[], Any]]
+    _invoke: Callable[[], object]
+    _release: Callable[[], object]
+
+    def __init__(
+        self,
+        model_path: str | os.PathLike[str] | None = None,
+        model_content: bytes | None = None,
+        experimental_delegates: Sequence[Any] | None = None,
+        num_threads: int | None = None,
+        experimental_op_resolver_type: Enum = OpResolverType.AUTO,
+        experimental_preserve_all_tensors: bool = False,
+        experimental_disable_delegate_clustering: bool = False,
+        experimental_default_delegate_latest_features: bool = False,
+        experimental_compress_quantization_zero_points: bool = False,
+        experimental_disable_delegate_node_fusion: bool = False,
+        experimental_force_delegate_node_profiling: bool = False,
+        *,
+        backends: Sequence[str] | None = None,
+        fallback: bool = True,
+        precision: str = "float32",
+    ) -> None:
+        if num_threads is not None and (not isinstance(num_threads, int) or num_threads < 1):
+            raise ValueError(f"num_threads should be an int >= 1, not {num_threads!r}")
+        by_resolver = _backends_for(experimental_op_resolver_type)
+        if any(hasattr(delegate, "_library") for delegate in experimental_delegates or ()):
+            message = "litelower runs the model on the CPU and does not apply loaded delegates"
+            warnings.warn(message, stacklevel=2)
+        self._model = _read(model_path, model_content)
+        self._backends = by_resolver if backends is None else backends
+        self._fallback, self._threads, self._precision = fallback, num_threads, precision
+        self._preserve_all = experimental_preserve_all_tensors
+        self._compress_zero_points = experimental_compress_quantization_zero_points
+        self._resizes: dict[int, dict[int, Shape]] = {}
+        self._executor: Executor | None = None
+        self._allocations: dict[int, Allocation] = {}
+        self._has_allocated = False
+        self._stale_inputs: dict[int, dict[int, Array]] = {}
+        self._discard_allocations()
+        self._plan: Plan | None = self._make_plan()
+        # A model whose sizes are open may be right only once the user has set them.
+        if not _may_need_resizing(self._plan):
+            self._current_executor()
+
+    def set_tensor(self, tensor_index: int, value: Any) -> None:
+        """Copy `value` into an input or a variable tensor."""
+        try:
+            buffer, dtype, shape = self._ports[tensor_index]
+            if value.dtype is dtype and value.shape == shape:
+                buffer[...] = value
+                return
+        except (KeyError, AttributeError):
+            pass
+        self._set(tensor_index, value, 0)
+
+    def invoke(self) -> None:
+        try:
+            self._invoke()
+        except ModelError as error:
+            raise InterpreterError(error.diagnostics) from None
+
+    def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Any:
+        """A copy of the tensor."""
+        if not subgraph_index and (read := self._readers.get(tensor_index)) is not None:
+            return read()
+        return reader(self._array(tensor_index, subgraph_index))()
+
+    def tensor(self, tensor_index: int) -> Callable[[], Array]:
+        """A function that returns the tensor's memory. Call it again after each `invoke`."""
+        return lambda: self._array(tensor_index, 0).view()
+
+    def allocate_tensors(self) -> None:
+        """Validate the model for the current input sizes, and compile it."""
+        self._allocate(0)
+
+    def resize_tensor_input(
+        self, input_index: int, tensor_size: ArrayLike, strict: bool = False
+    ) -> None:
+        """Give an input another shape. With `strict`, only its open dimensions may change."""
+        sizes = np.array(tensor_size, np.int32)
+        if sizes.ndim != 1:
+            raise ValueError(f"Shape should be 1D instead of {sizes.ndim}.")
+        self._resize(operator.index(input_index), tuple(sizes.tolist()), 0, strict)
+
+    def reset_all_variables(self) -> None:
+        """Zero the variable tensors. As in LiteRT, resource variables keep their values."""
+        if self._executor:
+            self._executor.runtime.reset_variable_tensors()
+
+    def get_input_details(self) -> list[dict[str, Any]]:
+        return [self._get_tensor_details(i, 0) for i in self._model.subgraphs[0].inputs]
+
+    def get_output_details(self) -> list[dict[str, Any]]:
+        return [self._get_tensor_details(i, 0) for i in self._model.subgraphs[0].outputs]
+
+    def get_tensor_details(self, subgraph_index: int = 0) -> list[dict[str, Any]]:
+        self._check_subgraph(subgraph_index)
+        count = len(self._model.subgraphs[subgraph_index].tensors)
+        return [self._get_tensor_details(index, subgraph_index) for index in range(count)]
+
+    def num_subgraphs(self) -> int:
+        return len(self._model.subgraphs)
+
+    def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
+        return {
+            key: {side: list(names) for side, names in sides.items()}
+            for key, sides in self._get_full_signature_list().items()
+        }
+
+    def get_signature_runner(self, signature_key: str | None = None) -> SignatureRunner:
+        signatures = {signature.key: signature for signature in self._model.signatures}
+        if signature_key is None and len(signatures) == 1:
+            (signature_key,) = signatures
+        if signature_key is None or signature_key not in signatures:
+            raise ValueError(
+                f"Invalid signature_key provided: {signature_key!r}. "
+                f"The model has {list(signatures)}."
+            )
+        return SignatureRunner(self, signatures[signature_key])
+
+    @property
+    def experimental_compress_quantization_zero_points(self) -> bool:
+        return self._compress_zero_points
+
+    @property
+    def report(self) -> Report:
+        """Where each node runs at the current input sizes."""
+        self._plan = self._plan or self._make_plan()
+        return describe(self._plan)
+
+    # Private in LiteRT too, but its tools and many programs call these three.
+
+    def _get_ops_details(self) -> list[dict[str, Any]]:
+        graph = self._model.subgraphs[0]
+        return [node_details(graph, index) for index in range(len(graph.nodes))]
+
+    def _get_full_signature_list(self) -> dict[str, dict[str, dict[str, int]]]:
+        return {
+            signature.key: {
+                "inputs": dict(sorted(signature.inputs.items())),
+                "outputs": dict(sorted(signature.outputs.items())),
+            }
+            for signature in self._model.signatures
+        }
+
+    def _get_tensor_details(self, tensor_index: int, subgraph_index: int = 0) -> dict[str, Any]:
+        index = self._checked(tensor_index, subgraph_index)
+        graph, allocation = (
+            self._model.subgraphs[subgraph_index],
+            self._allocations.get(subgraph_index),
+        )
+        shape = allocation.shape(index) if allocation else None
+        if shape is None:
+            shape = self._resizes.get(subgraph_index, {}).get(index, graph.tensors[index].shape)
+        return tensor_details(graph, index, shape, compress_zero_points=self._compress_zero_points)
+
+    def _make_plan(self) -> Plan:
+        resizes = {subgraph: dict(shapes) for subgraph, shapes in self._resizes.items()}
+        return Plan(
+            self._model,
+            self._backends,
+            resizes,
+            fallback=self._fallback,
+            preserve_all=self._preserve_all,
+        )
+
+    def _current_executor(self) -> Executor:
+        self._plan = self._plan or self._make_plan()
+        previous = self._executor
+        if previous is None or previous.plan is not self._plan:
+            try:
+                state_of = previous.runtime if previous else None
+                self._executor = Executor(
+                    self._plan, self._threads, self._precision, state_of=state_of
+                )
+            except ModelError as error:
+                raise InterpreterError(error.diagnostics) from None
+            if previous:
+                self._release()
+            self._release = weakref.finalize(self, self._executor.release)
+        assert self._executor is not None
+        return self._executor
+
+    def _allocate(self, subgraph: int) -> Allocation:
+        if subgraph in self._allocations:
+            return self._allocations[subgraph]
+        try:
+            allocation = Allocation(self._current_executor(), subgraph)
+        except ModelError as error:
+            raise InterpreterError(error.diagnostics) from None
+        self._allocations[subgraph] = allocation
+        earlier = self._stale_inputs.pop(subgraph, {})
+        for index, array in allocation.inputs.items():
+            if index in earlier and earlier[index].shape == array.shape:
+                array[...] = earlier[index]
+            elif (
+                index in earlier
+            ):  # LiteRT restarts a subgraph's recurrent state when it is resized
+                self.reset_all_variables()
+        if subgraph == 0:
+            self._ports = {
+                index: (array, array.dtype, array.shape)
+                for index, array in allocation.inputs.items()
+                if not array.dtype.hasobject
+            }
+            self._readers, self._invoke = allocation.readers, allocation.invoke
+            self._has_allocated = True
+        return allocation
+
+    def _resize(self, index: int, shape: Shape, subgraph: int, strict: bool = False) -> None:
+        graph = self._model.subgraphs[subgraph]
+        if index not in graph.inputs:
+            raise RuntimeError(f"tensor {index} is no input; the inputs are {list(graph.inputs)}")
+        tensor = graph.tensors[index]
+        current = self._resizes.get(subgraph, {}).get(index, tensor.shape)
+        pattern = tensor.shape_signature or current
+        problem = f'cannot resize input {index} "{tensor.name}" to {brackets(shape)}'
+        if any(size < 0 for size in shape):
+            raise RuntimeError(f"{problem}: a size is negative")
+        if strict and (
+            len(shape) != len(pattern)
+            or any(fixed not in (-1, size) for fixed, size in zip(pattern, shape, strict=True))
+        ):
+            raise RuntimeError(f"{problem}: strict allows only the -1 in {brackets(pattern)}")
+        if shape != current:
+            self._resizes.setdefault(subgraph, {})[index] = shape
+            self._has_allocated &= subgraph != 0
+            self._plan = None
+            self._discard_allocations()
+
+    def _discard_allocations(self) -> None:
+        self._stale_inputs |= {index: old.inputs for index, old in self._allocations.items()}
+        self._allocations = {}
+        self._ports = {}
+        self._readers = {}
+        # A bound method here would keep the interpreter and its threads until the next collection.
+        this = weakref.proxy(self)
+        self._invoke = lambda: this._allocated(0, RuntimeError).invoke()
+
+    def _allocated(self, subgraph: int, error: type[Exception]) -> Allocation:
+        if subgraph not in self._allocations and (subgraph or not self._has_allocated):
+            raise error("the tensors are not allocated. Run allocate_tensors() first")
+        return self._allocate(subgraph)  # resizing one signature leaves the main graph usable
+
+    def _array(self, tensor_index: int, subgraph: int) -> Array:
+        index = self._checked(tensor_index, subgraph)
+        graph = self._model.subgraphs[subgraph]
+        if graph.tensors[index].data is not None and index not in graph.inputs:
+            try:
+                constant = declare(subgraph, index, graph.tensors)
+            except Fault as fault:
+                raise ModelError([fault.diagnostic]) from None
+            if constant.is_constant:
+                return constant.array
+        array = self._allocated(subgraph, ValueError).array(index)
+        if array is None:
+            raise ValueError(
+                f"Tensor data is null: tensor {index} exists only while the model runs. "
+                "Pass experimental_preserve_all_tensors=True to keep it"
+            )
+        return array
+
+    def _set(self, tensor_index: int, given: ArrayLike, subgraph: int) -> None:
+        buffer = self._array(tensor_index, subgraph)
+        if not buffer.flags.writeable:
+            raise ValueError(f"Cannot set tensor: tensor {tensor_index} is a constant")
+        value = self._allocations[subgraph].graph.values[tensor_index]
+        subject = f'Cannot set tensor: input {value.index} "{value.tensor.name}"'
+        buffer[...] = conform(given, value, subject, _HOW_TO_RESIZE)
+
+    def _check_subgraph(self, subgraph: int) -> None:
+        if not 0 <= subgraph < (count := len(self._model.subgraphs)):
+            raise ValueError(f"Invalid subgraph index {subgraph}: the model has {count} subgraphs")
+
+    def _checked(self, tensor_index: int, subgraph: int) -> int:
+        self._check_subgraph(subgraph)
+        index, count = operator.index(tensor_index), len(self._model.subgraphs[subgraph].tensors)
+        if not 0 <= index < count:
+            raise ValueError(f"Invalid tensor index {index}: the subgraph has {count} tensors")
+        return index
+
+
+class SignatureRunner:
+    """Runs one signature on arrays by name. Its inputs are resized to the arrays given."""
+
+    def __init__(self, interpreter: Interpreter, signature: Signature) -> None:
+        self._interpreter, self._subgraph = interpreter, signature.subgraph
+        self._inputs = dict(sorted(signature.inputs.items()))
+        self._outputs = dict(sorted(signature.outputs.items()))
+
+    def __call__(self, /, **arrays: Any) -> dict[str, Any]:
+        interpreter, subgraph = self._interpreter, self._subgraph
+        if arrays.keys() != self._inputs.keys():
+            raise ValueError(
+                f"the signature takes the inputs {list(self._inputs)}, but got {list(arrays)}"
+            )
+        allocation = interpreter._allocations.get(subgraph)
+        for name, array in arrays.items():
+            index, shape = self._inputs[name], np.shape(array)
+            if allocation is None or allocation.inputs[index].shape != shape:
+                interpreter._resize(index, shape, subgraph)
+        allocation = interpreter._allocate(subgraph)
+        for name, array in arrays.items():
+            buffer = allocation.inputs[self._inputs[name]]
+            if getattr(array, "dtype", None) is buffer.dtype and not buffer.dtype.hasobject:
+                buffer[...] = array
+            else:
+                interpreter._set(self._inputs[name], array, subgraph)
+        try:
+            allocation.invoke()
+        except ModelError as error:
+            raise InterpreterError(error.diagnostics) from None
+        readers = allocation.readers
+        return {
+            name: readers[index]() if readers else interpreter.get_tensor(index, subgraph)
+            for name, index in self._outputs.items()
+        }
+
+    def get_input_details(self) -> dict[str, dict[str, Any]]:
+        return self._details(self._inputs)
+
+    def get_output_details(self) -> dict[str, dict[str, Any]]:
+        return self._details(self._outputs)
+
+    def _details(self, tensors: dict[str, int]) -> dict[str, dict[str, Any]]:
+        details = self._interpreter._get_tensor_details
+        return {name: details(index, self._subgraph) for name, index in tensors.items()}
+
+
+def _read(path: str | os.PathLike[str] | None, content: bytes | None) -> Model:
+    if path and content:
+        raise ValueError("Can't both provide `model_path` and `model_content`")
+    source = path or content
+    if source is None:
+        raise ValueError("`model_path` or `model_content` must be specified.")
+    try:
+        return read_model(os.fsdecode(path) if path else source)
+    except OSError as error:
+        raise ValueError(f"Could not open '{path}': {error.strerror}") from error
+
+
+def _backends_for(resolver: Enum) -> Sequence[str] | None:
+    """Each package has its own OpResolverType, so its members go by name."""
+    name = getattr(resolver, "name", None)
+    if name not in OpResolverType.__members__:
+        raise ValueError(f"Unrecognized passed in op resolver type: {resolver}")
+    if name == "BUILTIN_WITHOUT_DEFAULT_DELEGATES":
+        return [backend for backend in default_order() if backend != "xnnpack"]
+    return ["numpy"] if name == "BUILTIN_REF" else None
+
+
+def _may_need_resizing(plan: Plan) -> bool:
+    """Whether the model has faults that other input sizes could cure."""
+    inputs = (value.tensor for graph in plan.entries.values() for value in graph.inputs)
+    errors = plan.errors()
+    return (
+        any(-1 in (tensor.shape_signature or ()) for tensor in inputs)
+        and bool(errors)
+        and all(error.node is not None and error.code not in _SIZELESS for error in errors)
+    )
+
+
+_SIZELESS = frozenset(
+    {
+        "data-flow",
+        "no-kernel",
+        "not-delegated",
+        "tensor-declaration",
+        "tensor-index",
+        "quantization",
+    }
+)

@@ -1,0 +1,76 @@
+"""The host: LiteRT's own kernels, without XNNPACK, for nodes that no back end takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from litelower_lowering.backends.base import Partition, Program
+from litelower_lowering.backends.host import tables
+from litelower_lowering.backends.host.foreign import NO_KERNEL, foreign_runner, why_not_runnable
+from litelower_lowering.backends.host.trust import is_trusted
+from litelower_lowering.backends.nested import Lowered, NestedProgram
+from litelower_lowering.export import canonical
+from litelower_lowering.runtime import Runner, Runtime
+from litelower_lowering.steps import Step
+from litelower_lowering.tape import Task, record
+
+__all__ = ["ForeignBackend", "HostBackend", "is_trusted"]
+
+
+class HostBackend:
+    """For validated nodes that `is_trusted` accepts."""
+
+    name = "host"
+
+    def lower(self, step: Step) -> Lowered:
+        return Lowered([canonical(step)], on_host=True)
+
+    def compile(self, partition: Partition[Lowered], runtime: Runtime) -> Program:
+        return NestedProgram(partition, runtime, xnnpack=False)
+
+
+class ForeignBackend:
+    """For nodes beyond the definitions. Each has its own interpreter, which follows its inputs."""
+
+    name = "host"
+
+    def __init__(self) -> None:
+        self._tables = tables.Tables()
+
+    def examine(self, steps: Sequence[Step]) -> None:
+        """Give an error to each foreign node among `steps` that the host cannot run."""
+        # A foreign node without a finding of its own only follows another node's fault.
+        foreign = [step for step in steps if step.verdict == "foreign" and step.diagnostics]
+        for step, reason in why_not_runnable(foreign).items():
+            fix = (
+                "convert the model without SELECT_TF_OPS"
+                if step.name.startswith("Flex")
+                else "register a definition of the operator"
+                if step.node.is_custom and step.definition is None
+                else None
+            )
+            step.report(NO_KERNEL(reason, fix=fix))
+
+    def lower(self, step: Step) -> None:
+        return None
+
+    def compile(self, partition: Partition[None], runtime: Runtime) -> Program:
+        return _ForeignProgram(partition, runtime, self._tables)
+
+
+@dataclass(frozen=True)
+class _ForeignProgram:
+    partition: Partition[None]
+    runtime: Runtime
+    tables: tables.Tables
+
+    def instantiate(self) -> Runner:
+        partition, runtime = self.partition, self.runtime
+        tasks = [
+            Task(self.tables.runner(step, runtime), step.inputs, step.outputs)
+            if tables.is_table_node(step)
+            else foreign_runner(step)
+            for step in partition.steps
+        ]
+        return record(tasks, partition.inputs, partition.outputs, runtime)

@@ -1,0 +1,89 @@
+"""Nodes that no definition has validated: whether the host can run one, and running it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from litelower_lowering.backends.host import tables
+from litelower_lowering.backends.host.trial import try_models
+from litelower_lowering.backends.host.trust import CUSTOM_KERNELS
+from litelower_lowering.backends.litert import LITERT_ERRORS, Session, host_failure
+from litelower_lowering.export import canonical, export_specs
+from litelower_lowering.steps import Step
+from litelower_lowering.tape import Task
+from litelower_lowering.values import Value
+from litelower_models.diagnostics import Code, brackets
+from litelower_models.graph import Array, Model
+from litelower_models.writer import write_model
+
+NO_KERNEL = Code(
+    "no-kernel",
+    "error",
+    "litelower has no definition of the node, and LiteRT has no kernel that accepts it, so "
+    "nothing can run the model. Flex operators need TensorFlow, and custom ones their own library.",
+)
+
+_STATE_TYPES = ("resource", "variant")
+
+
+def why_not_runnable(steps: Sequence[Step]) -> dict[Step, str]:
+    """The nodes that the host lacks, refuses or crashes on, each with the reason."""
+    reasons: dict[Step, str] = {}
+    models: dict[Step, bytes] = {}
+    for step in steps:
+        try:
+            if tables.is_table_node(step):
+                tables.check(step)
+            elif step.node.is_custom and step.name not in CUSTOM_KERNELS:
+                raise ValueError(f"LiteRT has no kernel for the custom operator {step.name}")
+            else:
+                models[step] = write_model(_export(step))
+        except ValueError as error:
+            reasons[step] = str(error)
+    trials = [(model, not any(v.dynamic for v in step.operands)) for step, model in models.items()]
+    for step, problem in zip(models, try_models(trials), strict=True):
+        if problem:
+            reasons[step] = problem
+    return reasons
+
+
+def foreign_runner(step: Step) -> Task:
+    content, inputs = write_model(_export(step)), _inputs(step)
+    variables = [position for position, value in enumerate(inputs) if value.is_variable]
+    session: Session | None = None
+
+    def run(*arrays: Array) -> Sequence[Array]:
+        nonlocal session
+        try:
+            # Opened here, as the declared shapes of dynamic inputs may not be accepted.
+            session = session or Session(content, allocate=False)
+            read = [*session.outputs, *(session.inputs[position] for position in variables)]
+            results = session.run(dict(zip(session.inputs, arrays, strict=True)), read)
+        except LITERT_ERRORS as error:
+            raise host_failure(step, f"LiteRT's kernel failed: {error}") from None
+        for position, state in zip(variables, results[len(step.outputs) :], strict=True):
+            arrays[position][...] = state
+        for value, result in zip(step.outputs, results, strict=False):
+            _check_result(step, value, result)
+        return results[: len(step.outputs)]
+
+    return Task(run, inputs, step.outputs)
+
+
+def _inputs(step: Step) -> list[Value]:
+    return [value for value in dict.fromkeys(step.operands) if not value.is_constant]
+
+
+def _export(step: Step) -> Model:
+    """The node alone. Its variable tensors are inputs too, so that their state stays with us."""
+    model = export_specs([canonical(step)], _inputs(step), step.outputs, step.analysis.model)
+    for position, graph in enumerate(model.subgraphs):
+        if any(t.type in _STATE_TYPES or (position and t.is_variable) for t in graph.tensors):
+            raise ValueError("it uses a variable or a list that LiteRT's kernel cannot reach")
+    return model
+
+
+def _check_result(step: Step, value: Value, result: Array) -> None:
+    if result.dtype != value.dtype or (not value.dynamic and result.shape != value.shape):
+        found = f"{result.dtype.name} {brackets(result.shape)}"
+        raise host_failure(step, f"LiteRT's kernel gives {found} for {value}")

@@ -1,0 +1,87 @@
+"""Nodes that XNNPACK claims, and then fails on or gets wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from litelower_lowering.backends.xnnpack import rules
+from litelower_lowering.backends.xnnpack.rules import EIGHT_BIT, is_requantized, scale_of
+from litelower_lowering.backends.xnnpack.weights import Producers
+from litelower_lowering.export import Spec
+from litelower_models.diagnostics import Code
+
+XNNPACK_HAZARD = Code(
+    "xnnpack-hazard",
+    "note",
+    "XNNPACK would claim this well-formed node, and then fail to load the model or give a wrong "
+    "result. litelower keeps the node away from it.",
+)
+
+_FAILS = "XNNPACK claims the node and then fails"
+_LAYERS = frozenset(
+    {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV", "BATCH_MATMUL"}
+)
+_MOVES = frozenset(
+    {
+        "CONCATENATION", "DEPTH_TO_SPACE", "MAX_POOL_2D", "PAD", "REDUCE_MAX", "REDUCE_MIN",
+        "RESIZE_BILINEAR", "SLICE", "SPACE_TO_DEPTH", "SPLIT", "STRIDED_SLICE", "TRANSPOSE",
+    }
+)  # fmt: skip
+_VIEWS = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE"})
+_LARGEST_REQUANTIZATION = 256
+_SMALLEST_NORMAL = np.finfo(np.float32).tiny
+
+
+def hazard(spec: Spec, producers: Producers) -> str | None:
+    """What goes wrong with a node that the rules let XNNPACK claim."""
+    return next(_hazards(spec, producers), None)
+
+
+def _hazards(spec: Spec, producers: Producers) -> Iterator[str]:
+    for value in (*spec.operands, *spec.outputs):
+        if value.rank > rules.HIGHEST_RANK:
+            yield f"{_FAILS} on {value}, of rank above {rules.HIGHEST_RANK}"
+        if not value.size:
+            yield f"XNNPACK gives wrong shapes or values for the empty {value}"
+        if value.quant and not value.quant.block and value.quant.scales.min() < _SMALLEST_NORMAL:
+            yield f"{_FAILS} on the scale {value.quant.scales.min():g} of {value}"
+    if spec.op in _LAYERS:
+        yield from _layer(spec)
+    if spec.op in _MOVES and any(
+        is_requantized(value, output) for value in spec.operands for output in spec.outputs
+    ):
+        yield f"{_FAILS}, as its input and its output are quantized differently"
+    if spec.op in ("MaxPoolingWithArgmax2D", "MaxUnpooling2D") and rules.pool_activation(spec):
+        yield f"XNNPACK ignores the activation of {spec.op}"
+    if spec.op == "BATCH_MATMUL":
+        left, right = (_transposes(value.index, producers) for value in spec.operands)
+        if left & right:
+            yield "XNNPACK gives wrong values when one TRANSPOSE feeds both operands"
+
+
+def _layer(spec: Spec) -> Iterator[str]:
+    data, weights, _ = rules.layer_operands(spec)
+    quant = weights.quant
+    if quant is None:
+        return
+    if weights.type != "uint8" and quant.zero_points.any():
+        yield f"XNNPACK ignores or fails on the zero point of {weights}"
+    if data.type in EIGHT_BIT:
+        ratio = scale_of(data) * float(quant.scales.max()) / scale_of(spec.outputs[0])
+        if np.float32(ratio) >= _LARGEST_REQUANTIZATION:
+            yield f"{_FAILS} on the requantization scale {ratio:g}, which is 256 or more"
+
+
+def _transposes(tensor: int, producers: Producers) -> set[int]:
+    """The outputs of TRANSPOSE nodes that reach a tensor through nodes which XNNPACK may drop."""
+    found, seen = set(), set()
+    while (
+        (node := producers.of(tensor)) and node.op in _VIEWS and node.inputs and tensor not in seen
+    ):
+        seen.add(tensor)
+        if node.op == "TRANSPOSE":
+            found.add(tensor)
+        tensor = node.inputs[0]
+    return found
