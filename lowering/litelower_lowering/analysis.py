@@ -84,6 +84,9 @@ class Analysis:
             raise Fault(SUBGRAPH_CALL, message)
         return self._walk(index, arguments, {})
 
+    def adjust(self, step: Step) -> None:
+        """A subclass may change a node here, once its inputs are known and before it is checked."""
+
     @contextmanager
     def attempt(self) -> Iterator[None]:
         """Constants that are folded in here do not count if an exception abandons them."""
@@ -117,15 +120,17 @@ class _Walk:
         self._written = {tensor for node in self._subgraph.nodes for tensor in node.outputs}
         # Tensors whose fault has been reported. Their users are not judged, so it is told once.
         self._broken: set[Value] = set()
+        self._held: dict[Value, list[Diagnostic]] = {}  # an input's faults, for its first reader
 
     def run(self, arguments: Sequence[Value] | None, shapes: Mapping[int, Shape]) -> Graph:
         graph, faults = self._graph, list[Diagnostic]()
-        graph.inputs = tuple(self._input(index, shapes, faults) for index in self._subgraph.inputs)
+        graph.inputs = tuple(self._input(index, shapes) for index in self._subgraph.inputs)
         for parameter, argument in zip(graph.inputs, arguments or (), strict=False):
             if parameter not in self._broken:
                 _bind(parameter, argument)
         graph.steps = [self._step(*entry) for entry in enumerate(self._subgraph.nodes)]
         graph.outputs = tuple(self._read(index, faults) for index in self._subgraph.outputs)
+        faults += [fault for held in self._held.values() for fault in held]
         graph.diagnostics = [replace(fault, subgraph=graph.index) for fault in faults]
         graph.is_sound = not faults and all(map(_is_sound, graph.steps))
         return graph
@@ -150,7 +155,8 @@ class _Walk:
             self._graph.values[index] = value
         return value
 
-    def _input(self, index: int, shapes: Mapping[int, Shape], faults: list[Diagnostic]) -> Value:
+    def _input(self, index: int, shapes: Mapping[int, Shape]) -> Value:
+        faults: list[Diagnostic] = []
         value = self._value(index, faults)
         if index in self._defined:
             faults.append(DATA_FLOW(f"tensor {index} is listed twice as an input", tensor=index))
@@ -160,6 +166,7 @@ class _Walk:
         self._analysis.is_resized |= value.resized
         value.shape = shapes.get(index, value.shape)
         self._check_size(value, faults)
+        self._held.setdefault(value, []).extend(faults)
         return value
 
     def _check_size(self, value: Value, faults: list[Diagnostic]) -> None:
@@ -172,6 +179,7 @@ class _Walk:
 
     def _read(self, index: int, faults: list[Diagnostic]) -> Value:
         value = self._value(index, faults)
+        faults += self._held.pop(value, ())
         if index in self._defined or value.is_constant or value in self._broken:
             return value
         if value.is_variable:
@@ -208,6 +216,7 @@ class _Walk:
             output.resized = is_resized
         is_judged = not faults and self._broken.isdisjoint((*step.inputs, *step.outputs))
         if is_judged:
+            self._analysis.adjust(step)
             try:
                 self._judge(step)
             except Fault as fault:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from litelower_lowering.backends.base import Partition
+from litelower_lowering.definition import operators
 from litelower_lowering.evaluation import dynamic_kernel, static_kernel
 from litelower_lowering.runtime import Runner, Runtime
 from litelower_lowering.steps import Step
@@ -16,6 +17,10 @@ MakeKernel = Callable[[Step, Runtime], Runner]
 
 class NumpyBackend:
     name = "numpy"
+
+    @staticmethod
+    def operators() -> set[str]:
+        return {name for name, _ in operators()}
 
     def lower(self, step: Step) -> MakeKernel:
         return dynamic_kernel if step.verdict == "dynamic" else static_kernel
