@@ -198,7 +198,8 @@ def _options(step: Step, definition: Operator) -> Mapping[str, Any]:
 
 def _check_result(step: Step, output: Value, result: Result) -> None:
     if result.type != output.type:
-        message = f"output tensor {output.index} is declared {output.type}, but is {result.type}"
+        message = f"output tensor {output.index} is declared {output.type}, but the node gives "
+        message += result.type
         raise Fault(OUTPUT_TYPE, message, tensor=output.index)
     if result.shape is None:
         output.dynamic = output.dynamic or f"the data that reaches node {step.index} {step.name}"

@@ -22,8 +22,6 @@ from litelower_models.graph import (
 )
 from litelower_models.writer import write_model
 
-_OLDEST_VERSIONS = {"BROADCAST_TO": 2}  # that LiteRT registers a kernel for
-
 
 class Builder:
     """Builds one subgraph. Tensors are referred to by the indices that its methods return.
@@ -125,7 +123,7 @@ class Builder:
         elif fields:
             raise ValueError(f"name the options table that has {', '.join(fields)}")
         node = Node(op, _indices(inputs), tuple(outputs), options)
-        node.intermediates, node.version = tuple(intermediates), _OLDEST_VERSIONS.get(op, 1)
+        node.intermediates, node.version = tuple(intermediates), schema.OLDEST_VERSIONS.get(op, 1)
         self.graph.nodes.append(node)
         return len(self.graph.nodes) - 1
 

@@ -13,6 +13,7 @@ from litelower_models.graph import Options
 
 FILE_IDENTIFIER = b"TFL3"
 SCHEMA_VERSION = 3
+OLDEST_VERSIONS = {"BROADCAST_TO": 2}  # that LiteRT registers a kernel for
 
 
 @cache

@@ -65,11 +65,11 @@ class ArgExtreme(Op):
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         def run(data: Array, _: Array) -> Array:
-            if data.dtype.kind == "f" and (unordered := np.isnan(data)).any():
-                # NaN loses every comparison, so it wins only by coming first.
-                np.moveaxis(unordered, self.axis, 0)[0] = False
-                data = np.where(unordered, -np.inf if self.largest else np.inf, data)
-            positions = data.argmax(self.axis) if self.largest else data.argmin(self.axis)
+            if data.dtype.kind == "f" and np.isnan(data).any():  # it loses to every number
+                best = np.fmax if self.largest else np.fmin
+                positions = (data == best.reduce(data, self.axis, keepdims=True)).argmax(self.axis)
+            else:
+                positions = data.argmax(self.axis) if self.largest else data.argmin(self.axis)
             return np.asarray(positions, self.type)
 
         return run
