@@ -6,14 +6,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from litelower.comparison import compare as compare
     from litelower.inputs import random_inputs as random_inputs
     from litelower.interpreter import Interpreter as Interpreter
     from litelower.interpreter import OpResolverType as OpResolverType
     from litelower.interpreter import load_delegate as load_delegate
     from litelower.loading import LoadedModel as LoadedModel
     from litelower.loading import load as load
+    from litelower.media.samples import Preprocessing as Preprocessing
+    from litelower.render.dot import to_dot as to_dot
+    from litelower.render.html import to_html as to_html
     from litelower.report import Report as Report
     from litelower.report import inspect as inspect
+    from litelower.running import run_files as run_files
     from litelower_models.builder import Builder as Builder
     from litelower_models.diagnostics import Diagnostic as Diagnostic
     from litelower_models.diagnostics import ModelError as ModelError
@@ -26,11 +31,16 @@ _HOMES = {
     "LoadedModel": "litelower.loading",
     "ModelError": "litelower_models.diagnostics",
     "OpResolverType": "litelower.interpreter",
+    "Preprocessing": "litelower.media.samples",
     "Report": "litelower.report",
+    "compare": "litelower.comparison",
     "inspect": "litelower.report",
     "load": "litelower.loading",
     "load_delegate": "litelower.interpreter",
     "random_inputs": "litelower.inputs",
+    "run_files": "litelower.running",
+    "to_dot": "litelower.render.dot",
+    "to_html": "litelower.render.html",
 }
 __all__ = list(_HOMES)
 

@@ -15,7 +15,12 @@ import typer
 from litelower.cli.errors import guarded
 
 COMMANDS = (
+    "demo",
     "inspect",
+    "run",
+    "ops",
+    "explain",
+    "compare",
     # one name a line, in the order of `--help`
 )
 

@@ -1,5 +1,12 @@
 """`litelower inspect`."""
 
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from litelower.cli.errors import FAILED, fail
 from litelower.cli.options import (
     BackendsOption,
     InputShapeOption,
@@ -9,13 +16,54 @@ from litelower.cli.options import (
 )
 
 
+class ReportFormat(StrEnum):
+    text = "text"
+    json = "json"
+    html = "html"
+    dot = "dot"
+
+
 def inspect(
-    model: ModelArgument, backends: BackendsOption = None, input_shape: InputShapeOption = None
+    model: ModelArgument,
+    everything: Annotated[
+        bool, typer.Option("--all", help="List every node and every diagnostic.")
+    ] = False,
+    backends: BackendsOption = None,
+    input_shape: InputShapeOption = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail if any node is dynamic or left to the host.")
+    ] = False,
+    format: Annotated[
+        ReportFormat, typer.Option("--format", help="html is one offline page; dot is Graphviz.")
+    ] = ReportFormat.text,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write to this file, not to stdout."),
+    ] = None,
 ) -> None:
     """Validate a model and show where each node would run."""
-    from litelower import report
-    from litelower.cli.output import show
-    from litelower.render.terminal import diagnostic_text
+    import litelower
+    from litelower.cli.output import deliver, json_text, rendered
+    from litelower.render import words
+    from litelower.render.text import to_text
 
-    found = report.inspect(model, parse_backends(backends), parse_input_shapes(input_shape))
-    show(*map(diagnostic_text, found.diagnostics))
+    shapes = parse_input_shapes(input_shape)
+    report = litelower.inspect(model, parse_backends(backends), shapes, fallback=not strict)
+    match format:
+        case ReportFormat.text:
+            text = to_text(report, model.name, everything=everything)
+            content = rendered(text, is_plain=output is not None)
+        case ReportFormat.json:
+            content = json_text(report.as_dict())
+        case ReportFormat.html:
+            content = litelower.to_html(report, model.name)
+        case ReportFormat.dot:
+            content = litelower.to_dot(report, model.name)
+    deliver(content, output, inputs=[model])
+    if not report.ok:
+        if output or format in (ReportFormat.html, ReportFormat.dot):
+            fail(f"{model.name} has errors; the report lists them", FAILED)
+        raise typer.Exit(FAILED)
+    if strict and (left := [n for n in report.nodes if n.status in ("unsupported", "dynamic")]):
+        count = words.counted(len(left), "node")
+        fail(f"--strict: no back end takes {count}: {words.node_spans(left)}", FAILED)

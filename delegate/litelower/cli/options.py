@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
+    from litelower.media.samples import Preprocessing
     from litelower.plan import InputShapes
 
 
@@ -42,6 +43,37 @@ SeedOption = Annotated[
     int, typer.Option("--seed", min=0, metavar="N", help="Seed of the random inputs.")
 ]
 FormatOption = Annotated[Format, typer.Option("--format", help="How to write the result.")]
+MeanOption = Annotated[
+    str | None,
+    typer.Option(
+        "--mean",
+        metavar="X[,X,X]",
+        help="Pictures become (pixel - mean) / std, from pixels of 0 to 255.",
+    ),
+]
+StdOption = Annotated[str | None, typer.Option("--std", metavar="X[,X,X]", help="See --mean.")]
+BgrOption = Annotated[bool, typer.Option("--bgr", help="The model takes blue first.")]
+SampleRateOption = Annotated[
+    int | None,
+    typer.Option(
+        "--sample-rate", min=1, max=768_000, metavar="HZ", help="The rate of the model's waveform."
+    ),
+]
+
+
+def parse_preprocessing(
+    mean: str | None, std: str | None, bgr: bool, sample_rate: int | None
+) -> Preprocessing:
+    from litelower.media.samples import Preprocessing
+
+    def numbers(text: str | None, option: str) -> list[float]:
+        try:
+            return [float(part) for part in (text or "").strip("[]()").replace(",", " ").split()]
+        except ValueError:
+            message = f"{text!r} is not one number, or one for each channel"
+            raise typer.BadParameter(message, param_hint=option) from None
+
+    return Preprocessing(numbers(mean, "--mean"), numbers(std, "--std"), bgr, sample_rate)
 
 
 def parse_backends(text: str | None) -> list[str] | None:

@@ -9,6 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from litelower.render.words import counted as counted
 from litelower_models.diagnostics import Diagnostic, printable
 
 SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold blue"}
@@ -45,7 +46,3 @@ def diagnostic_text(finding: Diagnostic) -> RenderableType:
     if finding.fix:
         body[-1].stylize("bold green", 0, len("fix:"))
     return Group(title, *map(indented, body))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,40 @@
+"""`litelower ops`."""
+
+from typing import Annotated
+
+import typer
+
+from litelower.cli.errors import FAILED, fail
+from litelower.cli.options import Format, FormatOption
+
+
+def ops(
+    pattern: Annotated[
+        str, typer.Argument(metavar="[TEXT]", help="Only operators whose name contains this.")
+    ] = "",
+    format: FormatOption = Format.text,
+) -> None:
+    """List the operators and the back ends that can take each."""
+    from dataclasses import asdict
+
+    from litelower.catalogue import operator_entries
+    from litelower.cli.output import remark, show, show_json
+    from litelower.placement import BACKEND_NAMES
+    from litelower.render.terminal import table
+
+    entries = [entry for entry in operator_entries() if pattern.lower() in entry.op.lower()]
+    if not entries:
+        fail(f"no defined operator has {pattern!r} in its name; others go to the host", FAILED)
+    if format is Format.json:
+        show_json([asdict(entry) for entry in entries])
+        return
+    rows = (
+        [
+            entry.op + " (custom)" * entry.custom,
+            *("yes" if name in entry.backends else "-" for name in BACKEND_NAMES),
+        ]
+        for entry in entries
+    )
+    totals = [str(sum(name in entry.backends for entry in entries)) for name in BACKEND_NAMES]
+    show(table(["operator", *BACKEND_NAMES], [*rows, ["in all", *totals]]))
+    remark("A back end may refuse a node for its types or sizes; `litelower inspect` says why.")

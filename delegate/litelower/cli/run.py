@@ -1,0 +1,123 @@
+"""`litelower run`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from litelower.cli import options
+from litelower.cli.errors import FAILED, UNUSABLE, fail
+
+if TYPE_CHECKING:
+    from litelower.running import FileResult, FileRun
+
+FORMAT_VERSION = 1
+
+
+def run(
+    model: options.ModelArgument,
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[FILE]...",
+            help="Pictures, sounds, .npy or .npz files, or folders. None means random input.",
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Save the outputs as .npy or .npz."),
+    ] = None,
+    labels: Annotated[
+        Path | None,
+        typer.Option("--labels", metavar="FILE", help="Class names, in place of the model's own."),
+    ] = None,
+    top: Annotated[
+        int | None,
+        typer.Option("--top", min=1, metavar="K", help="Show the K best classes.  [default: 5]"),
+    ] = None,
+    mean: options.MeanOption = None,
+    std: options.StdOption = None,
+    bgr: options.BgrOption = False,
+    sample_rate: options.SampleRateOption = None,
+    signature: Annotated[
+        str | None, typer.Option("--signature", metavar="KEY", help="Call this signature.")
+    ] = None,
+    seed: options.SeedOption = 0,
+    backends: options.BackendsOption = None,
+    input_shape: options.InputShapeOption = None,
+    threads: options.ThreadsOption = 1,
+    no_fallback: Annotated[
+        bool, typer.Option("--no-fallback", help="Fail if any node is dynamic or left to the host.")
+    ] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Write the delegation log to stderr.")
+    ] = False,
+    format: options.FormatOption = options.Format.text,
+) -> None:
+    """Run a model on pictures, sounds, arrays or random input."""
+    from litelower.cli.output import complain, delegation_log, progress, remark, show, show_json
+    from litelower.render.results import result_data, result_text
+    from litelower.running import run_files
+    from litelower_models.diagnostics import ModelError
+
+    if output and output.suffix.lower() not in (".npy", ".npz"):
+        fail(f"the output {output} must end in .npy or .npz")
+    with delegation_log(verbose):
+        job = run_files(
+            model,
+            files or (),
+            labels=labels,
+            top=top or 5,
+            preprocessing=options.parse_preprocessing(mean, std, bgr, sample_rate),
+            seed=seed,
+            signature=signature,
+            backends=options.parse_backends(backends),
+            input_shapes=options.parse_input_shapes(input_shape),
+            num_threads=threads,
+            fallback=not no_fallback,
+        )
+    for kind, description in job.preprocessing.items():
+        remark(f"{kind}s: {description}")
+    is_ranked = bool(top or job.preprocessing or any(job.ranker.labels.values()))
+    kept, entries, status = [], [], 0
+    with progress("running", is_wanted=len(job) > 1) as update:
+        for done, result in enumerate(job, 1):
+            if result.error:
+                complain(
+                    f"{result.source}: {getattr(result.error, 'strerror', None) or result.error}"
+                )
+                status = max(status, FAILED if isinstance(result.error, ModelError) else UNUSABLE)
+            elif output:
+                kept.append(result)
+            if format is options.Format.json:
+                entries.append(result_data(result, job.model.outputs))
+            elif not result.error:
+                title = result.source or f"random input, seed {seed}"
+                show(*result_text(result, title, job.model.outputs, ranked=is_ranked))
+            update(done, len(job))
+    if format is options.Format.json:
+        show_json(
+            {
+                "format_version": FORMAT_VERSION,
+                "preprocessing": job.preprocessing,
+                "results": entries,
+            }
+        )
+    if output and kept:
+        _save(output, job, kept, [model, *filter(None, [labels])])
+        remark(f"wrote {output}")
+    raise typer.Exit(status)
+
+
+def _save(path: Path, job: FileRun, results: list[FileResult], inputs: list[Path]) -> None:
+    """Arrays go by output name, after the file's name where there are several samples."""
+    from litelower.media.arrays import write_arrays
+
+    arrays = {
+        name if len(job) == 1 else f"{result.source}:{name}": array
+        for result in results
+        for name, array in result.outputs.items()
+    }
+    write_arrays(path, arrays, [*inputs, *(file for files in job.samples.groups for file in files)])

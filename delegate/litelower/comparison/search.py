@@ -1,0 +1,131 @@
+"""Find the fewest nodes on which two engines disagree by more than rounding explains."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from litelower.comparison.cuts import Cut, Cutter
+from litelower.comparison.engines import EXACT, EngineError, run_engine
+from litelower.comparison.errors import Difference, differences
+from litelower.media.samples import Calls
+from litelower_lowering.steps import Step
+from litelower_lowering.values import Value
+
+FLOAT_TOLERANCE = 1e-3  # relative RMS
+# LiteRT's own paths differ by about 1e-2 on one node that quantizes its activations on the fly,
+# and by 3% or more on a whole quantized network.
+_QUANTIZED_TOLERANCE = 5e-2
+_MOST_NODES_TO_THIN = 24
+
+
+def is_quantized(steps: Sequence[Step]) -> bool:
+    """Whether any of them rounds to quantization steps, here or in the subgraphs that it calls."""
+    bodies = (graph.steps for step in steps for body in step.bodies for graph in body.walk())
+    return any(
+        value.quant
+        for group in (steps, *bodies)
+        for step in group
+        if step.verdict != "folded"
+        for value in (*step.operands, *step.outputs)
+    )
+
+
+@dataclass(frozen=True)
+class Judge:
+    engines: tuple[str, str]
+    threads: int
+    tolerance: float | None  # the user's own bound on relative RMS
+
+    def is_close(self, found: Difference, value: Value, allowance: float = 0) -> bool:
+        if self.tolerance is not None:
+            return found.relative_rms <= self.tolerance
+        # Each engine that is not exact may be one step from the exact result.
+        most_steps = max(1, sum(engine not in EXACT for engine in self.engines))
+        if found.steps is not None and found.steps <= most_steps:
+            return True
+        if value.dtype.kind in "fc" or value.quant:
+            return found.relative_rms <= max(allowance, 0 if value.quant else FLOAT_TOLERANCE)
+        # Indices and masks flip at near ties, and by any amount.
+        return found.unequal <= max(allowance, FLOAT_TOLERANCE)
+
+    def run(self, engine: str, cut: Cut, *, unfused: bool = False) -> Calls | None:
+        with suppress(EngineError):
+            return run_engine(engine, cut.model, cut.calls, self.threads, unfused=unfused)
+        return None
+
+    def agree(self, cut: Cut, first: Calls | None, second: Calls | None) -> bool:
+        """An engine that fails disagrees with one that runs."""
+        if first is None or second is None:
+            return first is second
+        found = list(zip(differences(first, second, cut.outputs), cut.outputs, strict=True))
+        if all(self.is_close(*entry) for entry in found):
+            return True
+        allowances = self.allowances(cut)
+        return all(self.is_close(*e, limit) for e, limit in zip(found, allowances, strict=True))
+
+    def diverges(self, cut: Cut) -> bool:
+        if not cut.outputs:
+            return False
+        return not self.agree(cut, *(self.run(engine, cut) for engine in self.engines))
+
+    def allowances(self, cut: Cut) -> list[float]:
+        """For each output, the relative RMS that rounding explains.
+
+        Quantized nodes amplify each other's last step, so several are held to twice the spread
+        among LiteRT's own paths. Those run unfused, or a faulty fusion would excuse itself.
+        """
+        if not is_quantized(cut.steps):
+            return [0.0] * len(cut.outputs)
+        if len(cut.steps) == 1 and not cut.steps[0].bodies:
+            step = cut.steps[0]
+            is_hybrid = step.input().dtype.kind == "f" and any(v.quant for v in step.operands)
+            is_recurrent = bool(step.state)
+            return [_QUANTIZED_TOLERANCE * (is_hybrid or is_recurrent)] * len(cut.outputs)
+        paths = ("litert-reference", "litert-builtin", "litert")
+        results = [found for path in paths if (found := self.run(path, cut, unfused=True))]
+        bounds = [_QUANTIZED_TOLERANCE] * len(cut.outputs)
+        for other in results[1:]:
+            spreads = differences(results[0], other, cut.outputs)
+            bounds = [max(b, 2 * s.relative_rms) for b, s in zip(bounds, spreads, strict=True)]
+        return bounds
+
+    def blame(self, cut: Cut) -> tuple[str, str] | None:
+        """The engine that an exact third one contradicts, and that third one."""
+        results = {engine: self.run(engine, cut) for engine in self.engines}
+        for referee in (engine for engine in (*EXACT, "litert-builtin") if engine not in results):
+            if (expected := self.run(referee, cut)) is not None:
+                wrong = [e for e, found in results.items() if not self.agree(cut, found, expected)]
+                return (wrong[0], referee) if len(wrong) == 1 else None
+        return None
+
+
+def first_lone_node(
+    cutter: Cutter, judge: Judge, progress: Callable[[int, int], None]
+) -> Cut | None:
+    """The first node that diverges by itself, given the same inputs on both engines."""
+    for done, step in enumerate(cutter.steps):
+        progress(done, len(cutter.steps))
+        if judge.diverges(cut := cutter.cut([step])):
+            return cut
+    return None
+
+
+def smallest_group(cutter: Cutter, judge: Judge) -> Cut | None:
+    """Bisect for the first node that makes the graph diverge, then drop all that it can spare."""
+
+    def diverges(steps: Sequence[Step]) -> bool:
+        return judge.diverges(cutter.cut(steps))
+
+    steps = cutter.steps
+    if not diverges(steps):
+        return None
+    last = bisect_left(range(len(steps) - 1), True, key=lambda end: diverges(steps[: end + 1]))
+    earlier = bisect_left(range(last), True, key=lambda n: diverges(steps[last - n : last + 1]))
+    group = steps[last - earlier : last + 1]
+    for step in group[1:-1] if len(group) <= _MOST_NODES_TO_THIN else ():
+        if diverges(others := [member for member in group if member is not step]):
+            group = others
+    return cutter.cut(group)

@@ -1,0 +1,1 @@
+"""Pictures, sounds, arrays and labels, read from files for a model."""

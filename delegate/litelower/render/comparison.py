@@ -1,0 +1,71 @@
+"""A comparison for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from litelower.comparison import Comparison, Divergence
+from litelower.comparison.engines import DESCRIPTIONS
+from litelower.comparison.errors import Difference
+from litelower.render.terminal import heading, indented, table
+from litelower.render.words import shortened, spans
+from litelower_models.diagnostics import printable
+
+
+def comparison_text(result: Comparison, titles: Sequence[str]) -> Iterator[RenderableType]:
+    """`titles` names the one model, or both."""
+    first, second = (f"{engine} ({DESCRIPTIONS[engine]})" for engine in result.engines)
+    names = [(printable(title), "bold") for title in titles]
+    if len(names) == 1:
+        yield Text.assemble(names[0], f"  {first} against {second}")
+    else:
+        yield Text.assemble(
+            names[0], f" on {result.engines[0]} against ", names[1], f" on {result.engines[1]}"
+        )
+    if result.outputs:
+        yield from ("", indented(_differences("output", result.outputs)))
+    if result.divergence:
+        yield from _divergence(result.divergence, len(titles) == 1)
+    if result.notes:
+        yield Text("".join(f"\n{printable(note)}" for note in result.notes))
+    yield (
+        Text("\nThey agree.", "bold green") if result.agree else Text("\nThey differ.", "bold red")
+    )
+
+
+def _differences(subject: str, found: Sequence[Difference]) -> RenderableType:
+    rows = (
+        [
+            shortened(gap.name, 40),
+            f"{gap.relative_rms:.2g}",
+            f"{gap.largest:.3g}",
+            "-" if gap.steps is None else str(gap.steps),
+            f"{gap.unequal:.1%}",
+            gap.mismatch or "",
+        ]
+        for gap in found
+    )
+    return table([subject, ">relative RMS", ">largest error", ">steps", ">unequal", ""], rows)
+
+
+def _divergence(place: Divergence, is_one_model: bool) -> Iterator[RenderableType]:
+    yield heading(
+        f'First to diverge: node {place.node} {printable(place.op)} "{shortened(place.name, 60)}"'
+    )
+    lines = []
+    if not is_one_model:
+        lines.append("It is the second model's first node whose output differs from the first's.")
+    elif len(place.nodes) == 1:
+        lines.append("It diverges by itself, on the same inputs.")
+    else:
+        ops = ", ".join(printable(step.name) for step in place.cut.steps[:8])
+        lines.append(f"It takes nodes {spans(place.nodes)} together ({ops}); fewer of them agree.")
+    if place.blamed and place.referee:
+        culprit, referee = DESCRIPTIONS[place.blamed], DESCRIPTIONS[place.referee]
+        lines.append(f"At fault: {culprit}. The other side matches {referee}.")
+    yield from (indented(Text(line)) for line in lines)
+    if place.differences:
+        yield from ("", indented(_differences("tensor", place.differences)))

@@ -1,0 +1,96 @@
+"""What a model answered, for a terminal and as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from rich.console import RenderableType
+from rich.text import Text
+
+from litelower.media.encoding import to_real
+from litelower.media.ranking import Prediction
+from litelower.render.terminal import indented, table
+from litelower.render.words import shortened
+from litelower.running import FileResult
+from litelower_lowering.values import Value
+from litelower_models.diagnostics import brackets, printable
+from litelower_models.graph import Array
+
+_MOST_VALUES_IN_TEXT = 10
+_MOST_VALUES_IN_JSON = 4096
+
+
+def result_text(
+    result: FileResult, title: str, outputs: Mapping[str, Value], *, ranked: bool
+) -> Iterator[RenderableType]:
+    """Each output's best classes if it is `ranked`, and otherwise a summary of its numbers."""
+    yield Text(printable(title), "bold")
+    predictions = result.predictions if ranked else ()
+    best = {name: list(group) for name, group in groupby(predictions, lambda p: p.output)}
+    has_boxes = any(prediction.box for prediction in predictions)
+    for name, array in result.outputs.items():
+        if name in best:
+            if len(result.outputs) > 1 and not has_boxes:
+                yield indented(Text(shortened(name, 60), "dim"))
+            yield indented(_ranking(best[name]))
+        elif not has_boxes:
+            kind = f"  {outputs[name].type} {brackets(array.shape)}"
+            kind += ", shown dequantized" if outputs[name].quant else ""
+            yield indented(Text.assemble(shortened(name, 60), (kind, "dim")))
+            yield indented(indented(Text(_numbers(to_real(array, outputs[name])))))
+
+
+def _ranking(predictions: Sequence[Prediction]) -> RenderableType:
+    rows = []
+    for place, prediction in enumerate(predictions):
+        name = Text(
+            printable(prediction.label or f"class {prediction.index}"), "" if place else "green"
+        )
+        notes = [f"class {prediction.index}"] if prediction.label else []
+        if prediction.box:
+            top, left, bottom, right = prediction.box
+            notes.append(f"x {left:.2f} to {right:.2f}, y {top:.2f} to {bottom:.2f}")
+        rows.append([Text(f"{prediction.score:.4f}"), name, Text(", ".join(notes), "dim")])
+    return table([">", "", ""], rows, show_header=False)
+
+
+def _numbers(real: Array) -> str:
+    first = real.ravel()[:_MOST_VALUES_IN_TEXT].tolist()
+    text = " ".join(f"{v:.5g}" if isinstance(v, float | complex) else str(v) for v in first)
+    if real.size > len(first):
+        text += " ...  " + ", ".join(f"{key} {v:.5g}" for key, v in _statistics(real).items())
+    return text or "empty"
+
+
+def _statistics(real: Array) -> dict[str, float]:
+    if not real.size or real.dtype.kind not in "biuf":
+        return {}
+    with np.errstate(all="ignore"):
+        mean = float(real.mean(dtype=np.float64))
+    return {"min": float(real.min()), "mean": mean, "max": float(real.max())}
+
+
+def result_data(result: FileResult, outputs: Mapping[str, Value]) -> dict[str, Any]:
+    """Numbers are dequantized. Only small outputs list their values."""
+    entries = []
+    for name, array in result.outputs.items():
+        real = to_real(array, outputs[name])
+        entry = {
+            "name": name,
+            "type": outputs[name].type,
+            "shape": array.shape,
+            **_statistics(real),
+        }
+        entries.append(
+            entry | {"values": real.tolist() if real.size <= _MOST_VALUES_IN_JSON else None}
+        )
+    return {
+        "files": list(map(str, result.files)),
+        "outputs": entries,
+        "predictions": list(map(asdict, result.predictions)),
+        "error": result.error and str(result.error),
+    }

@@ -1,0 +1,191 @@
+"""A report for a terminal: the summary, the partitions, then only what needs attention."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from litelower.render import words
+from litelower.render.terminal import SEVERITY_STYLES, diagnostic_text, heading, indented, table
+from litelower.report import NodeReport, Report, TensorReport
+from litelower_models.diagnostics import Diagnostic, printable
+
+_STYLES = {
+    "jit": "green",
+    "xnnpack": "cyan",
+    "numpy": "magenta",
+    "host": "yellow",
+    "folded": "dim",
+    "unsupported": "yellow",
+    "dynamic": "yellow",
+    "invalid": "bold red",
+}
+_MOST_ROWS = 12
+_MOST_WARNINGS_OF_A_KIND = 3
+_LONGEST_NAME = 40
+
+
+def to_text(report: Report, title: str, *, everything: bool = False) -> RenderableType:
+    """With `everything`, each node is listed and nothing is grouped or left out."""
+    parts: list[RenderableType] = [
+        Text.assemble((printable(title), "bold"), "  ", words.summary(report)),
+        *_interface(report, everything),
+    ]
+    if report.ok:  # a refused model has no plan worth reading
+        parts += _partitions(report, everything)
+        parts += _refusals(report, everything)
+    if everything:
+        parts += _nodes(report)
+    parts += _findings(report, everything)
+    style = SEVERITY_STYLES.get(words.gravity(report), "bold green")
+    parts.append(Text("\n" + words.verdict(report), style))
+    return Group(*parts)
+
+
+def _styled(word: str | None) -> Text:
+    return Text(word or "", _STYLES.get(word or "", ""))
+
+
+def _rows(
+    headings: Sequence[str], rows: Sequence[Sequence[str | Text]], everything: bool
+) -> Iterator[RenderableType]:
+    shown = rows if everything else rows[:_MOST_ROWS]
+    if shown:
+        yield indented(table(headings, shown, show_header=any(headings)))
+    if len(shown) < len(rows):
+        yield Text(f"  and {len(rows) - len(shown)} more; --all lists them", "dim")
+
+
+def _interface(report: Report, everything: bool) -> Iterator[RenderableType]:
+    def row(role: str, tensor: TensorReport) -> list[str | Text]:
+        name = tensor.name if everything else words.shortened(tensor.name, _LONGEST_NAME)
+        quantization = (
+            f"scale {tensor.scale:.4g}, zero point {tensor.zero_point}" if tensor.scale else ""
+        )
+        return [Text(role, "dim"), name, Text.assemble(str(tensor), "  ", (quantization, "dim"))]
+
+    rows = [row("input", tensor) for tensor in report.inputs]
+    rows += [row("output", tensor) for tensor in report.outputs]
+    yield from _rows(["", "", ""], rows, everything)
+    signatures = [f"{key} (subgraph {s.index})" for s in report.subgraphs for key in s.signatures]
+    if len(signatures) > 1:
+        yield indented(Text.assemble(("signatures  ", "dim"), printable(", ".join(signatures))))
+
+
+def _partitions(report: Report, everything: bool) -> Iterator[RenderableType]:
+    nodes = {(node.subgraph, node.index): node for node in report.nodes}
+    folded = defaultdict(set)
+    for node in report.nodes:
+        if node.status == "folded":
+            folded[node.subgraph].add(node.index)
+    rows: list[list[str | Text]] = []
+    for position, partition in enumerate(report.partitions):
+        members = [nodes[partition.subgraph, index] for index in partition.nodes]
+        covered = [  # with the folded nodes in between, so that the ranges stay few
+            nodes[partition.subgraph, index]
+            for index in _bridged(partition.nodes, folded[partition.subgraph])
+        ]
+        indices = words.node_spans(covered, None if everything else 3)
+        operators = words.tally(node.op for node in members)
+        runners = dict.fromkeys([partition.backend, *map(report.runs_on, members)])
+        rows.append(
+            [
+                str(position),
+                Text("+").join(map(_styled, runners)),
+                str(len(members)),
+                indices,
+                operators,
+            ]
+        )
+    if rows:
+        order = f"  back ends in order: {', '.join(report.backends) or 'none'}"
+        yield Text.assemble(heading("Partitions"), (order, "dim"))
+    yield from _rows([">#", "runs on", ">nodes", "indices", "operators"], rows, everything)
+
+
+def _bridged(indices: Sequence[int], fillers: set[int]) -> Iterator[int]:
+    """`indices`, and each gap between two of them that is all `fillers`."""
+    yield from indices
+    for before, after in pairwise(sorted(indices)):
+        if fillers.issuperset(gap := range(before + 1, after)):
+            yield from gap
+
+
+def _refusals(report: Report, everything: bool) -> Iterator[RenderableType]:
+    """Nodes that the first back end did not take, grouped by operator and reasons."""
+    groups: defaultdict[tuple[str, str, tuple[Diagnostic, ...]], list[NodeReport]]
+    groups = defaultdict(list)
+    for node in report.nodes:
+        notes = tuple(
+            Diagnostic(finding.code, "note", finding.message)
+            for finding in node.diagnostics
+            if finding.severity == "note"
+        )
+        if notes or node.status == "unsupported":
+            groups[report.runs_on(node) or node.status, node.op, notes].append(node)
+    if groups:
+        yield heading("Refusals")
+    # The host first, then the slowest back end: those cost the most.
+    slowest_first = ["host", *reversed(report.backends)]
+    rank = {name: position for position, name in enumerate(slowest_first)}
+    ranked = sorted(groups.items(), key=lambda group: rank.get(group[0][0], len(rank)))
+    on_host = sum(runner == "host" for runner, _, _ in groups)
+    shown = ranked if everything else ranked[: max(_MOST_ROWS, on_host)]
+    for (runner, op, notes), nodes in shown:
+        where = (
+            f" node{'s' * (len(nodes) > 1)} {words.node_spans(nodes, None if everything else 6)}"
+        )
+        yield indented(Text.assemble((printable(op), "bold"), where, ", on ", _styled(runner)))
+        for note in notes:
+            reason = Text.assemble(printable(note.message), (f" [{note.code}]", "dim"))
+            yield indented(indented(reason))
+    if hidden := sum(len(nodes) for _, nodes in ranked[len(shown) :]):
+        yield Text(f"  and {words.counted(hidden, 'more node')}; --all lists them", "dim")
+
+
+def _nodes(report: Report) -> Iterator[RenderableType]:
+    rows = [
+        [
+            node.label,
+            node.op,
+            _styled(node.status),
+            _styled(report.runs_on(node)),
+            ", ".join(map(str, node.outputs)),
+            Text.assemble(
+                printable(node.detail) + "  " * bool(node.detail),
+                (words.shortened(node.name, _LONGEST_NAME), "dim"),
+            ),
+        ]
+        for node in report.nodes
+    ]
+    yield heading("Nodes")
+    headings = [">node", "operator", "status", "runs on", "output", "details and name"]
+    yield from _rows(headings, rows, True)  # type: ignore[arg-type]
+
+
+def _findings(report: Report, everything: bool) -> Iterator[RenderableType]:
+    """Every error, then the warnings. Those that say the same about many nodes are told once."""
+    for finding in report.diagnostics:
+        if finding.severity == "error":
+            yield from ("", diagnostic_text(finding))
+    nodes = {(node.subgraph, node.index): node for node in report.nodes}
+    groups: defaultdict[object, list[Diagnostic]] = defaultdict(list)
+    for finding in report.diagnostics:
+        if finding.severity == "warning":
+            groups[finding if everything else (finding.code, finding.message)].append(finding)
+    told, hidden = Counter[str](), Counter[str]()
+    for first, *others in groups.values():
+        told[first.code] += 1
+        if told[first.code] > _MOST_WARNINGS_OF_A_KIND and not everything:
+            hidden[first.code] += 1 + len(others)
+            continue
+        yield from ("", diagnostic_text(first))
+        if alike := [nodes[d.subgraph or 0, d.node] for d in others if d.node is not None]:
+            more = words.counted(len(alike), "more node")
+            yield indented(Text(f"the same for {more}: {words.node_spans(alike)}", "dim"))
+    for code, count in hidden.items():
+        yield Text(f"\nand {count} more of warning[{code}]; --all lists them", "dim")
