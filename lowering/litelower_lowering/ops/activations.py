@@ -17,12 +17,12 @@ from litelower_lowering.ops.fixed_point import (
     high_mul,
     rounding_shift,
     saturating_shift,
-    scale_of,
+    scale64,
     store,
 )
 from litelower_lowering.ops.fused_activation import stored_limits
 from litelower_lowering.ops.operands import finite_option, require_output_quantization
-from litelower_lowering.ops.tables import sigmoid_int16
+from litelower_lowering.ops.tables import Function, rounded_once, sigmoid_int16, tabulated
 from litelower_lowering.ops.unary import FLOATS, Unary, is_quantized, unary
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Value
@@ -53,7 +53,7 @@ class Relu(Unary):
         return clamp(x, *np.array(self.bounds, x.dtype))
 
     def stored(self, q: Array, source: Value, target: Value) -> Array:
-        steps = Multiplier.of(scale_of(source) / scale_of(target)).scale(centred(q, source))
+        steps = Multiplier.of(scale64(source) / scale64(target)).scale(centred(q, source))
         return store(steps, target, stored_limits(self.bounds, target))
 
 
@@ -70,9 +70,9 @@ class LeakyRelu(Unary):
         return np.where(x > 0, x, x * np.float32(self.alpha))
 
     def stored(self, q: Array, source: Value, target: Value) -> Array:
-        steps, scale, output_scale = centred(q, source), scale_of(source), scale_of(target)
+        steps, scale, output_scale = centred(q, source), scale64(source), scale64(target)
         above = Multiplier.of(scale / output_scale).scale(steps)
-        below = Multiplier.of(scale * np.float32(abs(self.alpha)) / output_scale).scale(steps)
+        below = Multiplier.of(scale * abs(self.alpha) / output_scale).scale(steps)
         return store(np.where(steps >= 0, above, -below if self.alpha < 0 else below), target)
 
 
@@ -83,16 +83,16 @@ class HardSwish(Unary):
         return np.asarray(x * clamp(x + three, np.float32(0), six) / six)
 
     def stored(self, q: Array, source: Value, target: Value) -> Array:
-        def narrow(real: np.float32) -> tuple[int, int]:
-            mantissa, shift = map(int, Multiplier.of(real))
+        def narrow(real: float) -> tuple[int, int]:
+            mantissa, shift = map(int, Multiplier.of(np.float32(real)))
             return min((mantissa + 2**15) >> 16, 2**15 - 1), shift
 
         # In 16-bit fixed point: x on the output's scale, times a gate that ramps over [-3, 3].
-        x, scale = centred(q, source) << 7, scale_of(source) / np.float32(128)
-        mantissa, shift = narrow(scale / np.float32(3 / 32768))
+        x, scale = centred(q, source) << 7, scale64(source) / 128
+        mantissa, shift = narrow(scale / (3 / 32768))
         gate = high_mul(saturating_shift(x, max(shift - 1, 0), 16), mantissa, 16)
         gate = saturating_shift(gate, 1, 16) if shift > 0 else rounding_shift(gate, -shift)
-        mantissa, shift = narrow(scale / scale_of(target))
+        mantissa, shift = narrow(scale / scale64(target))
         product = ((gate + 2**15) >> 1) * high_mul(x, mantissa, 16)
         steps = np.sign(product) * (np.abs(product) >> 15)
         return store(rounding_shift(saturating_shift(steps, max(shift, 0)), max(-shift, 0)), target)
@@ -108,6 +108,9 @@ class _Sigmoid(Unary):
     def stored(self, q: Array, source: Value, target: Value) -> Array:
         if source.type == "int16":
             return sigmoid_int16(q, source, as_tanh=isinstance(self, Tanh))
+        exp, one = rounded_once(np.exp), np.float32(1)
+        if isinstance(self, Logistic):
+            return tabulated(lambda x: one / (one + exp(-x)), q, source, target)
         return super().stored(q, source, target)
 
 
@@ -136,13 +139,21 @@ class Gelu(Unary):
     def real(self, x: Array) -> Array:
         return gelu(x, approximate=self.approximate)
 
+    def stored(self, q: Array, source: Value, target: Value) -> Array:
+        def function(x: Array) -> Array:
+            if self.approximate:
+                return _tanh_gelu(x, rounded_once(np.tanh))
+            erfc = rounded_once(np.vectorize(math.erfc))
+            return np.asarray(0.5 * x * erfc(x * -math.sqrt(0.5)))
+
+        return tabulated(function, q, source, target)
+
 
 def gelu(x: Array, *, approximate: bool) -> Array:
     """x times the normal distribution function, or its tanh form."""
-    number = x.dtype.type
     if approximate:
-        inner = number(math.sqrt(2 / math.pi)) * (x + number(0.044715) * x * x * x)
-        return np.asarray(number(0.5) * x * (number(1) + np.tanh(inner)))
+        return _tanh_gelu(x, np.tanh)
+    number = x.dtype.type
     z = np.abs(x) * number(math.sqrt(0.5))
     t = number(2) / (number(2) + z)
     tail = t * np.exp(np.polyval(_erfc_series().astype(number), t - number(0.5)) - z * z)
@@ -150,9 +161,14 @@ def gelu(x: Array, *, approximate: bool) -> Array:
     return np.asarray(x * np.where(x < 0, tail, number(1) - tail))
 
 
+def _tanh_gelu(x: Array, tanh: Function) -> Array:
+    inner = np.float32(math.sqrt(2 / math.pi)) * (x + np.float32(0.044715) * x * x * x)
+    return np.asarray(np.float32(0.5) * x * (np.float32(1) + tanh(inner)))
+
+
 @cache
 def _erfc_series() -> Array:
     """NumPy has no erfc. With t = 2 / (2 + z), log(erfc(z) / t) + z * z is smooth in t."""
-    t = 0.55 + 0.45 * np.cos(np.linspace(0, np.pi, 64))
+    t = 0.55 + 0.45 * np.cos(np.linspace(0, np.pi, 32))
     z = 2 / t - 2
-    return np.polyfit(t - 0.5, np.log(np.array([math.erfc(v) for v in z]) / t) + z * z, 14)
+    return np.polyfit(t - 0.5, np.log(np.array([math.erfc(v) for v in z]) / t) + z * z, 9)

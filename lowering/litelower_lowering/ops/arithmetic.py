@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 
+from litelower_lowering.checks import OPERAND_SHAPE, OPTION_VALUE
 from litelower_lowering.definition import FLOAT, QUANTIZED, Kernel, Op, Operand, Result, operator
 from litelower_lowering.ops.binary import NUMBERS, Binary, Function, pair, refuse_zero
 from litelower_lowering.ops.fixed_functions import reciprocal
@@ -19,13 +20,11 @@ from litelower_lowering.ops.fixed_point import (
     high_mul,
     leading_zeros,
     rounding_shift,
-    scale_of,
+    scale64,
     store,
 )
 from litelower_lowering.ops.fused_activation import Activation
 from litelower_lowering.ops.operands import (
-    OPERAND_SHAPE,
-    OPTION_VALUE,
     output_type,
     require_quantization,
     require_type,
@@ -51,16 +50,16 @@ class _Rescaling(Binary):
             raise Fault(OPTION_VALUE, f"complex numbers have no order for {activation.name} to use")
         return cls(quantized, activation)
 
-    def _finisher(self, step: Step, factor: float | np.float32) -> Callable[[Array], Array]:
+    def _finisher(self, step: Step, factor: float) -> Callable[[Array], Array]:
         multiplier, limits = Multiplier.of(factor), self.activation.limits(step.output)
         return lambda total: store(multiplier.scale(total), step.output, limits)
 
     def _aligned(self, step: Step, bits: int, function: Function, degree: int = 1) -> Function:
         """Apply `function` on a common scale that has `bits` more bits than the coarser input."""
         first, second = step.operands
-        common = 2 * float(max(scale_of(first), scale_of(second)))
-        left, right = (Multiplier.of(float(scale_of(value)) / common) for value in step.operands)
-        finish = self._finisher(step, (common / 2**bits) ** degree / float(scale_of(step.output)))
+        common = 2 * max(scale64(first), scale64(second))
+        left, right = (Multiplier.of(scale64(value) / common) for value in step.operands)
+        finish = self._finisher(step, (common / 2**bits) ** degree / scale64(step.output))
         return lambda a, b: finish(
             function(left.scale(centred(a, first) << bits), right.scale(centred(b, second) << bits))
         )
@@ -76,7 +75,7 @@ class _Sum(_Rescaling):
         op = super().parse(step)
         if not (op.quantized and step.output.type == "int16" and step.options["pot_scale_int16"]):
             return op
-        exponents = [math.log2(scale_of(value)) for value in (*step.operands, step.output)]
+        exponents = [math.log2(scale64(value)) for value in (*step.operands, step.output)]
         shifts = tuple(round(exponents[2]) - round(exponent) for exponent in exponents[:2])
         is_exact = all(abs(exponent - round(exponent)) < 1e-3 for exponent in exponents)
         return cls(True, op.activation, shifts) if is_exact and min(shifts) == 0 else op
@@ -122,7 +121,7 @@ class Mul(_Rescaling):
 
     def stored(self, step: Step) -> Function:
         (first, second), output = step.operands, step.output
-        factor = scale_of(first) * scale_of(second) / scale_of(output)
+        factor = scale64(first) * scale64(second) / scale64(output)
         if output.type != first.type and factor == 2**-23:  # two Q0.15 gates of an LSTM
             limits = self.activation.limits(output)
             return lambda a, b: store(rounding_shift(high_mul(a, b, 16), 8), output, limits)
@@ -138,7 +137,7 @@ class Div(_Rescaling):
 
     def stored(self, step: Step) -> Function:
         (first, second), output = step.operands, step.output
-        factor = Multiplier.of(scale_of(first) / (scale_of(second) * scale_of(output)))
+        factor = Multiplier.of(scale64(first) / (scale64(second) * scale64(output)))
         limits = self.activation.limits(output)
 
         def divide(a: Array, b: Array) -> Array:
@@ -185,8 +184,8 @@ class Prelu(Binary):
 
     def stored(self, step: Step) -> Function:
         (data, slope), output = step.operands, step.output
-        above = Multiplier.of(scale_of(data) / scale_of(output))
-        below = Multiplier.of(scale_of(data) * scale_of(slope) / scale_of(output))
+        above = Multiplier.of(scale64(data) / scale64(output))
+        below = Multiplier.of(scale64(data) * scale64(slope) / scale64(output))
 
         def prelu(a: Array, b: Array) -> Array:
             x = centred(a, data)

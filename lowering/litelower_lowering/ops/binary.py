@@ -110,9 +110,12 @@ class Comparison(Binary):
     @classmethod
     def parse(cls, step: Step) -> Self:
         quantized = step.input().type in QUANTIZED and any(v.quant for v in step.operands)
-        for value in step.operands if quantized else ():
-            value.per_tensor()
-        return cls(quantized)
+        if not quantized:
+            return cls()
+        first, second = (value.per_tensor() for value in step.operands)
+        # LiteRT orders int16 values as they are stored, which is right only on one scale.
+        is_ordering = step.input().type == "int16" and step.name not in ("EQUAL", "NOT_EQUAL")
+        return cls(not (is_ordering and first.same_as(second)))
 
     def result_type(self, step: Step) -> str:
         return "bool"

@@ -8,11 +8,12 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
+from litelower_lowering.checks import OPERAND_SHAPE
 from litelower_lowering.definition import FLOAT, QUANTIZED, Kernel, Op, Operand
 from litelower_lowering.ops.dynamic_range import round_rows
-from litelower_lowering.ops.fixed_point import Multiplier, dequantize, scale_of, store, wide
+from litelower_lowering.ops.fixed_point import Multiplier, dequantize, scale64, store, wide
 from litelower_lowering.ops.fused_activation import Activation
-from litelower_lowering.ops.operands import OPERAND_SHAPE, require_quantization, require_type
+from litelower_lowering.ops.operands import require_quantization, require_type
 from litelower_lowering.runtime import Runtime
 from litelower_lowering.steps import Step
 from litelower_lowering.values import QUANTIZATION, Value
@@ -102,10 +103,6 @@ class Contraction(Op):
         """Float data as it is once quantized on the fly, here with one range for each batch."""
         return round_rows(data.reshape(len(data), -1)).reshape(data.shape)
 
-    def rounds_scales(self, step: Step) -> bool:
-        """Whether LiteRT multiplies the data's and the weights' scales in float32."""
-        return step.input(1).type == "uint8"
-
     def rescaler(self, step: Step) -> Callable[[Array], Array]:
         """From integer sums to steps of the output."""
         data, _, bias = self.operands(step)
@@ -117,9 +114,8 @@ class Contraction(Op):
         """The output's steps for each unit of the sum, one for the tensor or for each channel."""
         data, weights, _ = self.operands(step)
         assert weights.quant is not None
-        scales = weights.quant.scales.astype(np.float32 if self.rounds_scales(step) else np.float64)
-        product = (scales * scale_of(data)).astype(np.float64)
-        return np.asarray(product / step.output.per_tensor().scale)
+        scales = weights.quant.scales.astype(np.float64)
+        return np.asarray(scales * scale64(data) / scale64(step.output))
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         _, weights, bias = self.operands(step)

@@ -8,6 +8,7 @@ from typing import Self
 
 import numpy as np
 
+from litelower_lowering.checks import OPTION_VALUE
 from litelower_lowering.definition import (
     ANY,
     FLOAT,
@@ -28,7 +29,7 @@ from litelower_lowering.ops.fixed_point import (
     round_away,
     store,
 )
-from litelower_lowering.ops.operands import OPTION_VALUE, finite_option, output_type
+from litelower_lowering.ops.operands import finite_option, output_type
 from litelower_lowering.runtime import Runtime
 from litelower_lowering.steps import Step
 from litelower_lowering.validation import UNSUPPORTED_TYPE

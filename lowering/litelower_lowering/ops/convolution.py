@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from litelower_lowering.checks import OPERAND_SHAPE
 from litelower_lowering.definition import FLOAT, Operand, Result, operator
 from litelower_lowering.ops.contraction import (
     BIAS,
@@ -19,7 +20,6 @@ from litelower_lowering.ops.contraction import (
     require_symmetric,
 )
 from litelower_lowering.ops.fused_activation import Activation
-from litelower_lowering.ops.operands import OPERAND_SHAPE
 from litelower_lowering.ops.window import Tap, Window
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Value
@@ -45,11 +45,13 @@ class Convolution(Contraction):
         return tuple(step.input(1).shape[axis] for axis in cls.filter_axes)
 
     @classmethod
-    def resolved(cls, step: Step, window: Window, groups: int, activation: Activation) -> Self:
+    def resolved(
+        cls, step: Step, window: Window, groups: int, activation: Activation, **more: Any
+    ) -> Self:
         arithmetic = cls.resolve_arithmetic(step, cls.filter_axes[0])
         if arithmetic == "quantized" and step.input(1).type != "uint8":
             require_symmetric(step.input(1))
-        return cls(arithmetic, activation, window, groups)
+        return cls(arithmetic, activation, window, groups, **more)
 
     def channel_axis(self, step: Step) -> int:
         return self.filter_axes[0]
@@ -112,15 +114,18 @@ class Conv3D(Conv):
 
     @classmethod
     def check_groups(cls, step: Step, groups: int) -> None:
-        _check_depth(step.input(), step.input(1), cls.filter_shape(step)[-1])
+        check_depth(step.input(), step.input(1), cls.filter_shape(step)[-1])
 
 
 @operator(
     "TRANSPOSE_CONV", _OUTPUT_SHAPE, _FILTER, _DATA, BIAS, options="TransposeConvOptions",
     options_required=True,
 )  # fmt: skip
+@dataclass(frozen=True)
 class TransposeConv(Convolution):
     """Its window slides over the output, and takes one position for each input pixel."""
+
+    extent: Shape  # the spatial sizes of the output
 
     data_position = 2
 
@@ -128,7 +133,7 @@ class TransposeConv(Convolution):
     def parse(cls, step: Step) -> Self:
         data, target = step.input(cls.data_position), step.input(0)
         filters, *size, depth = cls.filter_shape(step)
-        _check_depth(data, step.input(1), depth)
+        check_depth(data, step.input(1), depth)
         shape = target.ints() if target.size == data.rank else ()
         if shape[:1] + shape[-1:] != (data.shape[0], filters) or min(shape) < 0:
             wanted = brackets([data.shape[0], *"DHW"[-len(size) :], filters])
@@ -141,10 +146,11 @@ class TransposeConv(Convolution):
                 f"{brackets(extent)} pixels, but it is {data}"
             )
             raise Fault(OPERAND_SHAPE, message, tensor=target.index)
-        return cls.resolved(step, window, 1, Activation.parse(step))
+        return cls.resolved(step, window, 1, Activation.parse(step), extent=shape[1:-1])
 
     def infer(self, step: Step) -> Sequence[Result]:
-        return [Result(step.input(0).ints(), step.input(self.data_position).type)]
+        data = step.input(self.data_position)
+        return [Result((data.shape[0], *self.extent, self.filter_shape(step)[0]), data.type)]
 
     def linear(self, step: Step, weights: Array) -> Linear:
         shape = step.output.shape
@@ -176,7 +182,7 @@ def _misfit(weights: Value, problem: str) -> Fault:
     return Fault(OPERAND_SHAPE, message, tensor=weights.index)
 
 
-def _check_depth(data: Value, weights: Value, depth: int) -> None:
+def check_depth(data: Value, weights: Value, depth: int) -> None:
     if depth != data.shape[-1]:
         raise _misfit(weights, f"a depth of {depth} for {data.shape[-1]} input")
 
@@ -199,8 +205,9 @@ def _by_matrix_products(weights: Array, taps: Sequence[Tap], shape: Shape, group
     depth, pixels = weights.shape[-1], math.prod(shape[:-1])
     together = max(_MOST_GATHERED // max(pixels * groups * depth, 1), 1)
     batches = [taps[start : start + together] for start in range(0, len(taps), together)]
+    by_tap = np.moveaxis(weights, 0, -2)
     matrices = [
-        np.stack([weights[:, *tap.offset] for tap in batch], axis=1)
+        np.stack([by_tap[tap.offset] for tap in batch], axis=1)
         .reshape(groups, shape[-1] // groups, len(batch) * depth)
         .swapaxes(1, 2)
         for batch in batches
@@ -211,7 +218,7 @@ def _by_matrix_products(weights: Array, taps: Sequence[Tap], shape: Shape, group
             return seen
         rows = np.zeros((*shape[:-1], groups, len(batch), depth), x.dtype)
         for position, tap in enumerate(batch):
-            rows[:, *tap.outputs, :, position] = x[:, *tap.inputs]
+            rows[..., position, :][:, *tap.outputs] = x[:, *tap.inputs]
         return rows
 
     def convolve(x: Array) -> Array:

@@ -9,19 +9,19 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.definition import FLOAT, Operand, Result, operator
-from litelower_lowering.limits import LARGEST_RANK
+from litelower_lowering.checks import OPERAND_SHAPE
+from litelower_lowering.definition import FLOAT, Operand, Result, at_least, operator
 from litelower_lowering.ops.contraction import BIAS, DATA_TYPES, WEIGHT_TYPES, Contraction, Linear
 from litelower_lowering.ops.dynamic_range import round_rows
-from litelower_lowering.ops.fixed_point import round_away
+from litelower_lowering.ops.fixed_point import Multiplier, round_away
 from litelower_lowering.ops.fused_activation import Activation
-from litelower_lowering.ops.operands import OPERAND_SHAPE, broadcast, output_type
+from litelower_lowering.ops.operands import broadcast, output_type
 from litelower_lowering.steps import Step
 from litelower_lowering.validation import UNSUPPORTED_TYPE
 from litelower_models.diagnostics import Fault
 from litelower_models.graph import Array
 
-_MATRICES = range(2, LARGEST_RANK + 1)
+_MATRICES = at_least(2)
 
 
 @operator(
@@ -75,10 +75,9 @@ class FullyConnected(Contraction):
 
     def rescaler(self, step: Step) -> Callable[[Array], Array]:
         factors = self.factors(step)
+        if step.input(1).type == "int16":
+            return Multiplier.of(factors).scale_wide
         return lambda sums: round_away(sums * factors)  # LiteRT's reference is in float64 here
-
-    def rounds_scales(self, step: Step) -> bool:
-        return False
 
 
 @operator(
@@ -113,9 +112,6 @@ class BatchMatmul(Contraction):
 
     def channel_axis(self, step: Step) -> int:
         return step.input(1).rank - 1 - self.transpose_second
-
-    def rounds_scales(self, step: Step) -> bool:
-        return True
 
     def _rows(self, step: Step, data: Array) -> Array:
         return data.swapaxes(-1, -2) if self.transpose_first else data

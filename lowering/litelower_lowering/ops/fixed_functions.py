@@ -23,7 +23,7 @@ _ONE = 2**31 - 1  # as near as Q0 comes
 
 
 def _fixed(real: float, integer_bits: int = 0) -> int:
-    return round(real * 2 ** (31 - integer_bits))
+    return round(math.ldexp(real, 31 - integer_bits))
 
 
 def _half_sum(a: Array, b: int) -> Array:

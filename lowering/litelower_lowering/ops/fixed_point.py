@@ -75,7 +75,7 @@ class Multiplier(NamedTuple):
 
     @classmethod
     def of(cls, real: ArrayLike) -> Self:
-        """The nearest multiplier. Whether `real` was computed in float32 or float64 matters."""
+        """The nearest multiplier."""
         fraction, exponent = np.frexp(np.nan_to_num(np.asarray(real, np.float64)))
         mantissa = wide(round_away(fraction * 2**31))
         carries = mantissa == 2**31
@@ -97,8 +97,12 @@ class Multiplier(NamedTuple):
 
 
 def scale_of(value: Value) -> np.float32:
-    """A tensor's one scale as a float32, so that products of scales round as LiteRT's do."""
-    return np.float32(value.per_tensor().scale)
+    """A tensor's one scale, for kernels in which LiteRT combines scales in float32."""
+    return np.float32(scale64(value))
+
+
+def scale64(value: Value) -> float:
+    return value.per_tensor().scale
 
 
 def centred(stored: Array, value: Value) -> Array:

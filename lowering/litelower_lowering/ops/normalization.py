@@ -8,8 +8,17 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.definition import FLOAT, QUANTIZED, Kernel, Op, Operand, Result, operator
-from litelower_lowering.limits import LARGEST_RANK
+from litelower_lowering.checks import OPTION_VALUE
+from litelower_lowering.definition import (
+    FLOAT,
+    QUANTIZED,
+    Kernel,
+    Op,
+    Operand,
+    Result,
+    at_least,
+    operator,
+)
 from litelower_lowering.ops.fixed_functions import (
     exp_of_negative,
     inverse_sqrt,
@@ -25,13 +34,12 @@ from litelower_lowering.ops.fixed_point import (
     leading_zeros,
     rounding_shift,
     saturate,
-    scale_of,
+    scale64,
     store,
     wide,
 )
 from litelower_lowering.ops.fused_activation import Activation
 from litelower_lowering.ops.operands import (
-    OPTION_VALUE,
     finite_option,
     output_type,
     require_output_quantization,
@@ -45,7 +53,7 @@ from litelower_lowering.steps import Step
 from litelower_models.diagnostics import Fault
 from litelower_models.graph import Array
 
-_ROWS = range(1, LARGEST_RANK + 1)
+_ROWS = at_least(1)
 _BYTE_ROWS = Operand("input", (*FLOAT, "int8", "uint8"), rank=_ROWS)
 
 
@@ -112,7 +120,7 @@ class Softmax(Op):
         ends = np.array([-32768, 32767]) * (2 / 65535)
         exp = knots(np.exp, np.array([-65535, 0]) * (10 / 65535), ends)
         inverse = knots(lambda x: 1 / (1 + x), np.array([0, 65535]) * (1 / 65535), ends)
-        factor = Multiplier.of(float(scale_of(step.input()) * np.float32(self.beta)) / (10 / 65535))
+        factor = Multiplier.of(scale64(step.input()) * self.beta / (10 / 65535))
 
         def softmax(q: Array) -> Array:
             powers = wide(interpolate(exp, saturate(factor.scale(-_distances(q)) + 32767, 16)))

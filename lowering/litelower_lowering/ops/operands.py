@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
+from litelower_lowering.checks import OPERAND_SHAPE, OPTION_VALUE
 from litelower_lowering.definition import QUANTIZED
 from litelower_lowering.steps import Step
 from litelower_lowering.validation import OPERAND_TYPE
@@ -12,17 +13,6 @@ from litelower_lowering.values import QUANTIZATION, Value
 from litelower_models.diagnostics import Code, Fault, brackets
 from litelower_models.graph import Shape
 
-OPERAND_SHAPE = Code(
-    "incompatible-shapes",
-    "error",
-    "The shapes of a node's inputs do not fit together: they do not broadcast, or a filter, a "
-    "bias or a matrix has the wrong size for the data.",
-)
-OPTION_VALUE = Code(
-    "parameter-range",
-    "error",
-    "A numeric option lies outside the range in which the operator is defined.",
-)
 ARITHMETIC_DOMAIN = Code(
     "arithmetic-domain",
     "error",

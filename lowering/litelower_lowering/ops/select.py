@@ -8,8 +8,9 @@ from typing import Self
 
 import numpy as np
 
+from litelower_lowering.checks import OPERAND_SHAPE
 from litelower_lowering.definition import Kernel, Op, Operand, Result, operator
-from litelower_lowering.ops.operands import OPERAND_SHAPE, broadcast, warn_if_rescaled
+from litelower_lowering.ops.operands import broadcast, warn_if_rescaled
 from litelower_lowering.runtime import Runtime
 from litelower_lowering.steps import Step
 from litelower_models.diagnostics import Fault, brackets
@@ -52,7 +53,7 @@ class Select(Op):
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         condition_shape, shape = self.condition_shape, step.output.shape
-        return lambda mask, a, b: np.where(mask.reshape(condition_shape), a, b).reshape(shape)
+        return lambda mask, a, b: np.reshape(np.where(mask.reshape(condition_shape), a, b), shape)
 
 
 def _are_single(step: Step) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from litelower_lowering.ops.fixed_point import (
     clamp,
     round_away,
     saturate,
-    scale_of,
+    scale64,
     store,
     wide,
 )
@@ -32,17 +33,18 @@ def look_up(table: Array, stored: Array) -> Array:
     return np.asarray(table.take(stored.view(f"u{stored.dtype.itemsize}")))
 
 
+def rounded_once(function: Function) -> Function:
+    """`function` on float32, as near as a C library's comes to the true value."""
+    return lambda real: function(real.astype(np.float64)).astype(np.float32)
+
+
 def tabulated(function: Function, stored: Array, source: Value, target: Value) -> Array:
-    """Apply a real function to quantized values: exactly in 8 bits, interpolated in 16."""
-
-    def rounded(real: Array) -> Array:
-        return function(real.astype(np.float64)).astype(np.float32)
-
-    scale, output_scale = scale_of(source), scale_of(target)
+    """Apply a float32 function to quantized values: exactly in 8 bits, interpolated in 16."""
+    scale, output_scale = np.float32(scale64(source)), np.float32(scale64(target))
     if source.type == "int16":
         ends = np.array([-32768, 32767], np.float32)
-        return interpolate(knots(rounded, ends * scale, ends * output_scale), stored)
-    real = rounded(centred(stored, source).astype(np.float32) * scale)
+        return interpolate(knots(function, ends * scale, ends * output_scale), stored)
+    real = function(centred(stored, source).astype(np.float32) * scale)
     return store(np.nan_to_num(round_away(real * (np.float32(1) / output_scale))), target)
 
 
@@ -74,11 +76,11 @@ def sigmoid_int16(stored: Array, source: Value, *, as_tanh: bool) -> Array:
     table = wide(np.round(1.5 * curve[1::2] - (curve[:-1:2] + curve[2::2]) / 4))
     table[-1] = 65535
 
-    exponent = float(np.log2(scale_of(source))) + 12
+    exponent = math.log2(scale64(source)) + 12
     if abs(exponent - round(exponent)) < 1e-3 and 0 <= round(exponent) <= as_tanh:
         position = wide(stored) * (3 << round(exponent))
     else:
-        factor, shift = min(float(scale_of(source)) * 3 * 4096, 2.0**31), 0
+        factor, shift = min(scale64(source) * 3 * 4096, 2.0**31), 0
         while factor <= 32767 / 2 and shift <= 30:
             factor, shift = factor * 2, shift + 1
         position = (wide(stored) * int(factor) + ((1 << shift) >> 1)) >> shift
@@ -91,4 +93,4 @@ def sigmoid_int16(stored: Array, source: Value, *, as_tanh: bool) -> Array:
         height = np.where(index > 254, 65535 << 8, height) - 2**23
         return (np.where(position >= 0, height + 128, 127 - height) >> 8).astype(np.int16)
     height = np.where(index > 254, 32767 << 10, height)
-    return (np.where(position >= 0, height + 512, 2**25 + 511 - height) >> 10).astype(np.int16)
+    return np.asarray(np.where(position >= 0, height + 512, 2**25 + 511 - height) >> 10, np.int16)

@@ -11,13 +11,13 @@ import numpy as np
 
 from litelower_lowering.definition import FLOAT, INDEX, Kernel, Op, Operand, Result, operator
 from litelower_lowering.ops.fixed_functions import inverse_sqrt
-from litelower_lowering.ops.fixed_point import Multiplier, centred, dequantize, scale_of, store
+from litelower_lowering.ops.fixed_point import Multiplier, centred, dequantize, scale64, store
 from litelower_lowering.ops.operands import (
     ARITHMETIC_DOMAIN,
     require_quantization,
     warn_if_rescaled,
 )
-from litelower_lowering.ops.tables import Function, every_value, look_up, tabulated
+from litelower_lowering.ops.tables import Function, every_value, look_up, rounded_once, tabulated
 from litelower_lowering.runtime import Runtime
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Value
@@ -42,7 +42,7 @@ class Unary(Op):
 
     def stored(self, q: Array, source: Value, target: Value) -> Array:
         """The function on quantized values."""
-        return tabulated(self.real, q, source, target)
+        return tabulated(rounded_once(self.real), q, source, target)
 
     def table(self, step: Step) -> Array:
         """A quantized node's result for each input, indexed by the input's unsigned bits."""
@@ -91,7 +91,7 @@ class Abs(Unary):
         return np.asarray(np.abs(x))
 
     def stored(self, q: Array, source: Value, target: Value) -> Array:
-        multiplier = Multiplier.of(scale_of(source) / scale_of(target))
+        multiplier = Multiplier.of(scale64(source) / scale64(target))
         return store(multiplier.scale(np.abs(centred(q, source))), target)
 
 
@@ -115,7 +115,9 @@ class Log(Unary):
 
     def stored(self, q: Array, source: Value, target: Value) -> Array:
         lowest = dequantize(q.min(keepdims=True), target)
-        return tabulated(lambda x: np.where(x > 0, np.log(x), lowest), q, source, target)
+        return tabulated(
+            lambda x: np.where(x > 0, rounded_once(np.log)(x), lowest), q, source, target
+        )
 
 
 class _Root(Unary):
@@ -141,7 +143,7 @@ class Sqrt(_Root):
 
     def stored(self, q: Array, source: Value, target: Value) -> Array:
         roots = np.sqrt(np.maximum(dequantize(q, source), 0))
-        return store(np.trunc(roots / scale_of(target)), target)
+        return store(np.trunc(roots / np.float32(scale64(target))), target)
 
 
 @operator("RSQRT", Operand("input", SIGNED))
@@ -151,14 +153,11 @@ class Rsqrt(_Root):
 
     def stored(self, q: Array, source: Value, target: Value) -> Array:
         if source.type == "int16":
-            highest = np.float32(32767) * scale_of(target)
-            return tabulated(
-                lambda x: np.where(x > 0, self.real(x.astype(np.float32)), highest),
-                q, source, target,
-            )  # fmt: skip
+            highest = np.float32(32767 * scale64(target))
+            return tabulated(lambda x: np.where(x > 0, self.real(x), highest), q, source, target)
         steps = np.maximum(centred(q, source), 0)
         root = inverse_sqrt(steps)
-        output = Multiplier.of(1 / float(np.sqrt(scale_of(source)) * scale_of(target)))
+        output = Multiplier.of(1 / (np.sqrt(scale64(source)) * scale64(target)))
         fraction = Multiplier(root.mantissa, root.shift + 20).scale(1)
         result = Multiplier(output.mantissa, output.shift - 20).scale(fraction)
         return store(np.where(steps > 0, result, 255), target)

@@ -101,6 +101,9 @@ class Window:
         """The size with the gaps that dilation leaves."""
         return tuple((k - 1) * d + 1 for k, d in zip(self.size, self.dilation, strict=True))
 
+    def along(self, axes: slice) -> Window:
+        return Window(self.size[axes], self.strides[axes], self.dilation[axes], self.padding[axes])
+
     def output(self, extent: Shape) -> Shape:
         """How many positions it takes along each axis."""
         axes = zip(extent, self.padding, self.span, self.strides, strict=True)
