@@ -10,6 +10,8 @@ import pytest
 import litelower
 from litelower import custom
 from litelower_lowering.definition import operators
+from litelower_models.reader import read_model
+from litelower_models.writer import write_model
 from support.generators import cases
 
 X = np.float32([[1, -2, 3]])
@@ -125,9 +127,6 @@ def test_registration_refuses_what_is_no_definition():
     "op", ["MaxpoolWithMask", "MaxPool3D", "Convolution2DTransposeBias", "MaxUnpooling2D"]
 )
 def test_corrupt_options_give_a_diagnostic_or_another_valid_node(op):
-    from litelower_models.reader import read_model
-    from litelower_models.writer import write_model
-
     (case,), refused = cases(op, 0), 0
     parsed = read_model(case.model)
     node = parsed.subgraphs[0].nodes[-1]

@@ -44,7 +44,9 @@ def test_dense_layers_with_wide_results(g, weights, target):
     inputs = [x, g.weights([40, 3], weights, scale=1.3 / 2**bits)]
     if weights == "uint8":
         inputs.append(g.weights([40], "int32", scale=2.2 * 1.3 / 2**16))
-    g.node("FULLY_CONNECTED", inputs, [g.output([50, 40], target, scale=3e-4)])
+    g.node(
+        "FULLY_CONNECTED", inputs, [g.output([50, 40], target, scale=3e-4)], "FullyConnectedOptions"
+    )
     assert_like_litert(g)
 
 

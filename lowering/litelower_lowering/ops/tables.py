@@ -91,6 +91,6 @@ def sigmoid_int16(stored: Array, source: Value, *, as_tanh: bool) -> Array:
     height = (table[inside] << bits) + offset * np.diff(table)[inside]
     if as_tanh:
         height = np.where(index > 254, 65535 << 8, height) - 2**23
-        return (np.where(position >= 0, height + 128, 127 - height) >> 8).astype(np.int16)
+        return np.asarray(np.where(position >= 0, height + 128, 127 - height) >> 8, np.int16)
     height = np.where(index > 254, 32767 << 10, height)
     return np.asarray(np.where(position >= 0, height + 512, 2**25 + 511 - height) >> 10, np.int16)

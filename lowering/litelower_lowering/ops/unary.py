@@ -76,7 +76,7 @@ unary("EXP", np.exp, SIGNED)
 unary("FLOOR", np.floor, FLOATS)
 unary("LOGICAL_NOT", np.logical_not, ("bool",))
 unary("ROUND", np.rint, FLOATS)
-unary("SIGN", lambda x: (x > 0).astype(x.dtype) - (x < 0), (*FLOAT, "float64", "int32"))
+unary("SIGN", np.sign, (*FLOAT, "float64", "int32"))
 unary("SIN", np.sin, FLOATS)
 unary("SQUARE", np.square)
 
