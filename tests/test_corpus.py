@@ -8,6 +8,7 @@ from support import corpus, oracle, whole_models
 from support.whole_models import RUNNABLE
 
 ORDERS = {"default": None, "numpy": ["numpy"], "xnnpack": ["xnnpack", "numpy"]}
+RESTATED = "litert_attention_einsum_int16x8"  # its oracle is another operator, which rounds twice
 SCRAMBLED = "tflm_keyword_svdf_int8"  # its weights are, so that its output is flat
 
 
@@ -23,7 +24,8 @@ def test_outputs_agree_with_litert(name, order):
             "flat outputs prove nothing"
         )
     if order == "numpy" and is_all_integer(name):
-        np.testing.assert_equal(actual, expected)
+        for key, array in expected.items():
+            oracle.assert_matches(actual[key], array, steps=int(name == RESTATED))
 
 
 @corpus.needs_corpus

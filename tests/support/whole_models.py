@@ -8,6 +8,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 from litelower_models import storage
 from litelower_models.reader import read_model
+from litelower_models.schema import make_options
 from litelower_models.writer import write_model
 from support import corpus, oracle, real_inputs
 
@@ -59,9 +60,14 @@ def _as_litert_takes_it(name):
     if name == "tflm_person_detect_int8":  # it refuses the biases' quantized dimension
         for tensor in (t for t in tensors if len(t.shape) == 1 and t.quantization):
             tensor.quantization.axis = 0
-    elif name == "litert_attention_einsum_int16x8":  # it multiplies int16 by int8 to zeros
-        for tensor in (t for t in tensors if t.type == "int8"):
-            tensor.type, tensor.data = "int16", storage.encode(storage.decode(tensor), "int16")
+    elif name == "litert_attention_einsum_int16x8":
+        # Its BATCH_MATMUL takes a scale for each column as 0. The same dense layer is computed.
+        node = model.subgraphs[0].nodes[1]
+        weights = tensors[node.inputs[1]]
+        weights.data = storage.encode(storage.decode(weights).T, "int8")
+        weights.quantization.axis = 0
+        node.op, node.options = "FULLY_CONNECTED", make_options("FullyConnectedOptions")
+        node.inputs += (-1,)
     else:
         return corpus.path(name).read_bytes()
     return write_model(model)
