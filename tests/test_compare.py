@@ -100,7 +100,16 @@ def test_a_fault_of_our_own_is_blamed_on_us(monkeypatch, settings):
 
     monkeypatch.setattr(backend, "static_kernel", faulty)
     place = litelower.compare(chain(**settings), engines=["litert", "numpy"]).divergence
-    assert (place.nodes, place.blamed, place.referee) == ((3,), "numpy", "litert-reference")
+    assert (place.nodes, place.blamed) == ((3,), "numpy")
+
+
+def test_a_fault_that_all_of_litert_shares_is_not_blamed_on_us():
+    b = litelower.Builder()  # LiteRT's BATCH_MATMUL reads per-channel scales as a scale of 0
+    weights = b.constant(100 * np.eye(4, dtype=np.int8), scale=[0.01, 0.02, 0.01, 0.02], axis=1)
+    x, y = b.input([2, 4], "int16", scale=1e-4), b.output([2, 4], "int16", scale=2e-4)
+    b.node("BATCH_MATMUL", [x, weights], [y], "BatchMatMulOptions")
+    place = litelower.compare(b.build(), engines=["numpy", "litert"]).divergence
+    assert (place.blamed, place.referee) == ("litert", "float arithmetic")
 
 
 def test_an_engine_that_cannot_run_a_node_is_blamed():
@@ -113,6 +122,17 @@ def test_an_engine_that_cannot_run_a_node_is_blamed():
     result = litelower.compare(b.build())
     assert (result.divergence.nodes, result.divergence.blamed) == ((2,), "litert")
     assert result.notes[0].startswith("litert cannot run the model")
+
+
+def test_quantizing_activations_on_the_fly_is_no_fault():
+    b = litelower.Builder()
+    x = b.tensor([1, 32])
+    b.node("MUL", [b.input([1, 32]), b.constant([500.0] + [1.0] * 31)], [x], "MulOptions")
+    weights = b.constant(100 * np.eye(32, dtype=np.int8)[1:], scale=0.01)  # blind to the outlier
+    b.node("FULLY_CONNECTED", [x, weights, None], [b.output([1, 31])], "FullyConnectedOptions")
+    result = litelower.compare(b.build(), engines=["litert", "litert-reference"])
+    assert result.outputs[0].relative_rms > 0.05
+    assert result.agree
 
 
 def test_two_files():

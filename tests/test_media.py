@@ -188,6 +188,7 @@ PLAIN = "\n".join(NAMES)
                 ("", '"{}";"{}"', 0),
                 ("index,name\n", '{},"{}"', 0),
                 ("index,id,name\n", '{},/m/09x0r,"{}"', 0),
+                ("class_id;Label;notes\n", "{};{};checked", 0),
                 ("name\tindex\n", "{1}\t{0}", 0),
             ]
         ),
@@ -213,6 +214,7 @@ def test_labels_with_gaps():
         (b"ant\nbee\n", "2 labels, but the model has 3 classes; if its first class is the back"),
         (b"name\nant\nbee\ncat\n", "if the first line, 'name', is a heading"),
         (b"0 ant\n1 bee\n7 cat\n", "indices up to 7"),
+        (b"index,a,b\n0,x,y\n1,x,y\n2,x,y\n", "call one of them 'name'"),
         (b"", "empty"),
     ],
 )

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from litelower.comparison.engines import run_engine
+from litelower.comparison.engines import EngineError, run_engine
+from litelower.media.encoding import to_real, to_stored
 from litelower.media.samples import Calls
+from litelower_lowering.analysis import Analysis
 from litelower_lowering.export import export_steps
 from litelower_lowering.steps import Graph, Step
 from litelower_lowering.values import Value
+from litelower_models import storage
 from litelower_models.graph import Array, Model
 
 
@@ -63,6 +66,26 @@ class Cutter:
         ]
         calls = [[self.tensors[value][call] for value in inputs] for call in range(self._count)]
         return Cut(steps, export_steps(steps, inputs, outputs), calls, outputs)
+
+
+def run_in_floats(cut: Cut) -> Calls | None:
+    """What LiteRT's float kernels give on the dequantized tensors, in the cut's output types."""
+    graph, stated = Analysis(cut.model).entry(0), cut.model.subgraphs[0]
+    tensors = list(stated.tensors)
+    for index, value in graph.values.items():
+        if value.quant:
+            tensors[index] = replace(value.tensor, type="float32", quantization=None)
+            if value.tensor.data is not None:
+                tensors[index].data = storage.encode(to_real(value.array, value), "float32")
+    model = replace(
+        cut.model, subgraphs=[replace(stated, tensors=tensors), *cut.model.subgraphs[1:]]
+    )
+    calls = [list(map(to_real, call, graph.inputs)) for call in cut.calls]
+    try:
+        results = run_engine("litert-reference", model, calls)
+    except EngineError:  # as for QUANTIZE, which has no float form
+        return None
+    return [list(map(to_stored, outputs, cut.outputs)) for outputs in results]
 
 
 def _is_handle(value: Value) -> bool:

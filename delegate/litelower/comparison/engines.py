@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -50,7 +51,8 @@ def run_engine(
     """
     try:
         if is_stock(engine):
-            return _run_stock(engine, model, calls, threads, unfused)
+            with warnings.catch_warnings(action="ignore"):  # of the memory that `unfused` takes
+                return _run_stock(engine, model, calls, threads, unfused)
         run = load(model, backends_of(engine), [array.shape for array in calls[0]], threads)
         return [run(*inputs) for inputs in calls]
     except LITERT_ERRORS as error:  # ModelError is one of them

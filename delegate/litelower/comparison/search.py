@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from litelower.comparison.cuts import Cut, Cutter
+from litelower.comparison.cuts import Cut, Cutter, run_in_floats
 from litelower.comparison.engines import EXACT, EngineError, run_engine
 from litelower.comparison.errors import Difference, differences
 from litelower.media.samples import Calls
@@ -19,6 +19,7 @@ FLOAT_TOLERANCE = 1e-3  # relative RMS
 # and by 3% or more on a whole quantized network.
 _QUANTIZED_TOLERANCE = 5e-2
 _MOST_NODES_TO_THIN = 24
+FLOAT_ARITHMETIC = "float arithmetic"  # the referee that is no engine
 
 
 def is_quantized(steps: Sequence[Step]) -> bool:
@@ -76,16 +77,23 @@ class Judge:
 
         Quantized nodes amplify each other's last step, so several are held to twice the spread
         among LiteRT's own paths. Those run unfused, or a faulty fusion would excuse itself.
+        One that quantizes its activations on the fly is held to twice what that costs LiteRT.
         """
         if not is_quantized(cut.steps):
             return [0.0] * len(cut.outputs)
-        if len(cut.steps) == 1 and not cut.steps[0].bodies:
-            step = cut.steps[0]
-            is_hybrid = step.input().dtype.kind == "f" and any(v.quant for v in step.operands)
-            is_recurrent = bool(step.state)
-            return [_QUANTIZED_TOLERANCE * (is_hybrid or is_recurrent)] * len(cut.outputs)
-        paths = ("litert-reference", "litert-builtin", "litert")
-        results = [found for path in paths if (found := self.run(path, cut, unfused=True))]
+        first = cut.steps[0]
+        if len(cut.steps) > 1 or first.bodies:
+            paths = ("litert-reference", "litert-builtin", "litert")
+            runs = [self.run(path, cut, unfused=True) for path in paths]
+        elif any(value.quant and value.is_constant for value in first.operands) and all(
+            value.dtype.kind == "f" for value in first.outputs
+        ):
+            runs = [run_in_floats(cut), self.run("litert-reference", cut)]
+        elif first.state:
+            runs = []
+        else:
+            return [0.0] * len(cut.outputs)
+        results = list(filter(None, runs))
         bounds = [_QUANTIZED_TOLERANCE] * len(cut.outputs)
         for other in results[1:]:
             spreads = differences(results[0], other, cut.outputs)
@@ -95,11 +103,23 @@ class Judge:
     def blame(self, cut: Cut) -> tuple[str, str] | None:
         """The engine that an exact third one contradicts, and that third one."""
         results = {engine: self.run(engine, cut) for engine in self.engines}
+        # Every path of LiteRT may share one misreading of a quantized node.
+        if len(cut.steps) == 1 and is_quantized(cut.steps) and (real := run_in_floats(cut)):
+            wrong = [e for e, found in results.items() if not _is_near(cut, found, real)]
+            if len(wrong) == 1:
+                return wrong[0], FLOAT_ARITHMETIC
         for referee in (engine for engine in (*EXACT, "litert-builtin") if engine not in results):
             if (expected := self.run(referee, cut)) is not None:
                 wrong = [e for e, found in results.items() if not self.agree(cut, found, expected)]
                 return (wrong[0], referee) if len(wrong) == 1 else None
         return None
+
+
+def _is_near(cut: Cut, found: Calls | None, expected: Calls) -> bool:
+    return found is not None and all(
+        gap.relative_rms <= _QUANTIZED_TOLERANCE
+        for gap in differences(found, expected, cut.outputs)
+    )
 
 
 def first_lone_node(

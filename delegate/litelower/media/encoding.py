@@ -10,7 +10,7 @@ from litelower_models.graph import Array
 
 def to_stored(real: Array, value: Value) -> Array:
     """Real numbers in the tensor's type: quantized if it is, and saturated if it holds integers."""
-    if value.dtype.kind not in "iu":
+    if value.dtype.kind not in "iu" or (real.dtype == value.dtype and not value.quant):
         return real.astype(value.dtype)
     if value.quant:
         scales, zero_points = value.quant.broadcast(real.ndim)

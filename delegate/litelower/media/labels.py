@@ -67,20 +67,24 @@ def _indexed(lines: Sequence[str]) -> dict[int, str] | None:
         if start >= len(body) or start + len(body) < len(rows):
             continue
         heading = lines[start - 1] if start else ""
-        names = {int(row["index"]): _last_column(row["name"], heading) for row in body}
+        names = {int(row["index"]): _name(row, heading) for row in body}
         if len(names) == len(body) and (not start or min(names) <= 1):
             return names
     return None
 
 
-def _last_column(cells: str, heading: str) -> str:
-    """Under a heading of more than two columns, such as "index,id,name", the name is the last."""
-    for delimiter in ",;\t":
-        if heading.strip(delimiter).count(delimiter) > 1:
-            return ["", *next(csv.reader([cells.rstrip(delimiter)], delimiter=delimiter))][
-                -1
-            ].strip()
-    return _unquoted(cells.rstrip(",;}"))
+def _name(row: re.Match[str], heading: str) -> str:
+    """Where the heading has more than two columns, it must tell which holds the names."""
+    delimiter = max(",;\t", key=heading.count)
+    titles = heading.strip(delimiter).split(delimiter)
+    if len(titles) <= 2:
+        return _unquoted(row["name"].rstrip(",;}"))
+    cells = next(csv.reader([row.string], delimiter=delimiter))
+    for word in ("name", "label", "class"):
+        for position, title in enumerate(titles):
+            if word in title.lower() and not re.search(r"id\b|index", title.lower()):
+                return "".join(cells[position : position + 1]).strip()
+    raise ValueError(f"the label file has the columns {titles}; call one of them 'name'")
 
 
 def _unquoted(name: str) -> str:

@@ -64,7 +64,10 @@ def _divergence(place: Divergence, is_one_model: bool) -> Iterator[RenderableTyp
         ops = ", ".join(printable(step.name) for step in place.cut.steps[:8])
         lines.append(f"It takes nodes {spans(place.nodes)} together ({ops}); fewer of them agree.")
     if place.blamed and place.referee:
-        culprit, referee = DESCRIPTIONS[place.blamed], DESCRIPTIONS[place.referee]
+        culprit, referee = (
+            DESCRIPTIONS[place.blamed],
+            DESCRIPTIONS.get(place.referee, place.referee),
+        )
         lines.append(f"At fault: {culprit}. The other side matches {referee}.")
     yield from (indented(Text(line)) for line in lines)
     if place.differences:

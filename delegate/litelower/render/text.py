@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.padding import Padding
 from rich.text import Text
 
 from litelower.render import words
@@ -27,6 +29,7 @@ _STYLES = {
 _MOST_ROWS = 12
 _MOST_WARNINGS_OF_A_KIND = 3
 _LONGEST_NAME = 40
+_ROOM_FOR_DETAILS = 100
 
 
 def to_text(report: Report, title: str, *, everything: bool = False) -> RenderableType:
@@ -39,7 +42,7 @@ def to_text(report: Report, title: str, *, everything: bool = False) -> Renderab
         parts += _partitions(report, everything)
         parts += _refusals(report, everything)
     if everything:
-        parts += _nodes(report)
+        parts += [heading("Nodes"), _NodeList(report)]
     parts += _findings(report, everything)
     style = SEVERITY_STYLES.get(words.gravity(report), "bold green")
     parts.append(Text("\n" + words.verdict(report), style))
@@ -147,24 +150,39 @@ def _refusals(report: Report, everything: bool) -> Iterator[RenderableType]:
         yield Text(f"  and {words.counted(hidden, 'more node')}; --all lists them", "dim")
 
 
-def _nodes(report: Report) -> Iterator[RenderableType]:
-    rows = [
-        [
-            node.label,
-            node.op,
-            _styled(node.status),
-            _styled(report.runs_on(node)),
-            ", ".join(map(str, node.outputs)),
-            Text.assemble(
-                printable(node.detail) + "  " * bool(node.detail),
-                (words.shortened(node.name, _LONGEST_NAME), "dim"),
-            ),
+@dataclass(frozen=True)
+class _NodeList:
+    """One line for each node. On a narrow terminal its details and name go on a second."""
+
+    report: Report
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        headings = ("node", "operator", "status", "runs on", "output")
+        rows = [
+            (
+                node.label,
+                printable(node.op),
+                node.status,
+                self.report.runs_on(node) or "",
+                str(node.outputs[0]) + ", ..." * (len(node.outputs) > 1) if node.outputs else "",
+            )
+            for node in self.report.nodes
         ]
-        for node in report.nodes
-    ]
-    yield heading("Nodes")
-    headings = [">node", "operator", "status", "runs on", "output", "details and name"]
-    yield from _rows(headings, rows, True)  # type: ignore[arg-type]
+        widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
+        is_wide = options.max_width >= sum(widths) + _ROOM_FOR_DETAILS
+
+        def line(cells: Sequence[str]) -> Text:
+            padded = [cells[0].rjust(widths[0]), *map(str.ljust, cells[1:], widths[1:])]
+            return Text.assemble(*((f"  {cell}", _STYLES.get(cell.strip(), "")) for cell in padded))
+
+        yield Text(line(headings).plain + "  details and name" * is_wide, "dim")
+        for node, cells in zip(self.report.nodes, rows, strict=True):
+            name = f'"{words.shortened(node.name, _LONGEST_NAME)}"' if node.name else ""
+            rest = Text.assemble(printable(node.detail) + "  " * bool(node.detail), (name, "dim"))
+            if is_wide:
+                yield Text.assemble(line(cells), "  ", rest)
+            else:
+                yield from (line(cells), Padding(rest, (0, 0, 0, widths[0] + 6), expand=False))
 
 
 def _findings(report: Report, everything: bool) -> Iterator[RenderableType]:
