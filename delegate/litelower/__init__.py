@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from litelower.media.samples import Preprocessing as Preprocessing
     from litelower.render.dot import to_dot as to_dot
     from litelower.render.html import to_html as to_html
+    from litelower.plugin import Delegate as Delegate
     from litelower.report import Report as Report
     from litelower.report import inspect as inspect
     from litelower.running import run_files as run_files
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 # Loaded on first use, so that `litelower --help` imports no NumPy.
 _HOMES = {
     "Builder": "litelower_models.builder",
+    "Delegate": "litelower.plugin",
     "Diagnostic": "litelower_models.diagnostics",
     "Interpreter": "litelower.interpreter",
     "LoadedModel": "litelower.loading",

@@ -14,10 +14,13 @@ from litelower.delegation_log import log, log_plan
 from litelower.partitioner import Stage
 from litelower.plan import Plan
 from litelower_lowering.backends.base import BufferedRunner, Program
+from litelower_lowering.limits import LIMIT_EXCEEDED
+from litelower_lowering.memory import available_memory, check_planned_memory
 from litelower_lowering.runtime import Runner, Runtime
 from litelower_lowering.steps import Graph
 from litelower_lowering.tape import Task, record
 from litelower_lowering.values import Value
+from litelower_models.diagnostics import ModelError
 from litelower_models.graph import Array
 
 PRECISIONS = ("float32", "bf16")
@@ -36,6 +39,8 @@ class Executor:
         if precision not in PRECISIONS:
             raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
         plan.raise_for_errors()
+        if errors := check_planned_memory(plan.entries.values(), available_memory()):
+            raise ModelError(errors)
         self.plan = plan
         self.runtime = replace(
             state_of or Runtime(),
@@ -55,10 +60,17 @@ class Executor:
         For an entry, whose results are never fed back uncopied, it is a `BufferedRunner` if all
         of its partitions have one.
         """
+        try:
+            return self._runner(graph, is_entry)
+        except MemoryError:
+            message = "compiling the model needs more memory than this process can have"
+            raise ModelError([LIMIT_EXCEEDED(message)]) from None
+
+    def _runner(self, graph: Graph, is_entry: bool) -> Runner:
         if planned := self.plan.graphs.get(graph):
             programs = {stage: self._program(stage) for stage in planned.stages}
         else:  # analysed at run time, so its caller decides how long to keep it
-            programs = {s: self.compile(s) for s in self.plan.plan_graph(graph).stages}
+            programs = {s: self._compile(s) for s in self.plan.plan_graph(graph).stages}
         tasks = [
             Task(program.instantiate(), stage.partition.inputs, stage.partition.outputs)
             for stage, program in programs.items()
@@ -73,7 +85,7 @@ class Executor:
             return _join(tasks, graph)
         return record(tasks, graph.inputs, graph.outputs, self.runtime)
 
-    def compile(self, stage: Stage) -> Program:
+    def _compile(self, stage: Stage) -> Program:
         assert stage.engine is not None
         return stage.engine.compile(stage.partition, self.runtime)
 
@@ -83,7 +95,7 @@ class Executor:
 
     def _program(self, stage: Stage) -> Program:
         # Two threads may both compile a stage. The first to finish wins, and no lock is needed.
-        return self._programs.get(stage) or self._programs.setdefault(stage, self.compile(stage))
+        return self._programs.get(stage) or self._programs.setdefault(stage, self._compile(stage))
 
 
 def _join(tasks: Sequence[Task], graph: Graph) -> BufferedRunner:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from litelower.partitioner import Stage, partition
 from litelower.placement import Placement, Placer
 from litelower_lowering.entries import analyse
+from litelower_lowering.memory import check_planned_memory
 from litelower_lowering.steps import Graph
 from litelower_models.diagnostics import Code, Diagnostic, ModelError, brackets
 from litelower_models.graph import Model, Shape
@@ -64,6 +65,7 @@ class Plan:
         analysis = analyse(model, callable_, self.resizes)
         self.entries = analysis.entries  # the subgraphs that a user can call, by index
         self.initialisers = analysis.initialisers
+        self.diagnostics += check_planned_memory(self.entries.values())
         for entry in self.entries.values() if preserve_all else ():
             computed = (value for step in entry.steps for value in step.outputs)
             entry.outputs += tuple(

@@ -31,12 +31,27 @@ _MOVES = frozenset(
 )  # fmt: skip
 _VIEWS = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE"})
 _LARGEST_REQUANTIZATION = 256
+_MOST_OPTION_DIMENSIONS = 8
 _SMALLEST_NORMAL = np.finfo(np.float32).tiny
 
 
 def hazard(spec: Spec, producers: Producers) -> str | None:
     """What goes wrong with a node that the rules let XNNPACK claim."""
     return next(_hazards(spec, producers), None)
+
+
+def misreading(spec: Spec) -> str | None:
+    """What stock LiteRT makes of a node as the file has it. Our own models never hold these."""
+    target = spec.inputs[1] if spec.op == "RESHAPE" and len(spec.inputs) == 2 else None
+    if target is not None and len(spec.option("new_shape", None) or ()) > _MOST_OPTION_DIMENSIONS:
+        return "LiteRT refuses the whole file, as the unused options have over 8 dimensions"
+    if target is not None and (target.type != "int32" or target.rank != 1) and target.size:
+        return f"LiteRT's own kernel ignores the shape {target} and reads the options"
+    for value in spec.operands:
+        declared = value.tensor.quantization
+        if declared and declared.scales.size and declared.axis >= max(value.rank, 1):
+            return f"LiteRT refuses the whole file, as {value} is scaled along axis {declared.axis}"
+    return None
 
 
 def _hazards(spec: Spec, producers: Producers) -> Iterator[str]:

@@ -51,7 +51,7 @@ def _rule(*ops: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _typed(spec: Spec, types: Collection[str], *values: Value) -> Iterator[str]:
+def typed(spec: Spec, types: Collection[str], *values: Value) -> Iterator[str]:
     for value in values:
         if value.type not in types:
             yield f"XNNPACK takes {spec.op} in {', '.join(types)}, not {value.type}"
@@ -60,7 +60,7 @@ def _typed(spec: Spec, types: Collection[str], *values: Value) -> Iterator[str]:
 
 
 def _data(spec: Spec, types: Collection[str] = DATA, position: int = 0) -> Iterator[str]:
-    return _typed(spec, types, spec.input(position), *spec.outputs)
+    return typed(spec, types, spec.input(position), *spec.outputs)
 
 
 def _ranked(spec: Spec, *values: Value, lowest: int = 0) -> Iterator[str]:
@@ -126,8 +126,8 @@ def _leaky_relu(spec: Spec) -> Iterator[str]:
 
 @_rule("DEQUANTIZE")
 def _dequantize(spec: Spec) -> Iterator[str]:
-    yield from _typed(spec, EIGHT_BIT, spec.input())
-    yield from _typed(spec, FLOAT, spec.outputs[0])
+    yield from typed(spec, EIGHT_BIT, spec.input())
+    yield from typed(spec, FLOAT, spec.outputs[0])
     yield from _ranked(spec, spec.input())
 
 
@@ -145,7 +145,7 @@ def _quantize(spec: Spec) -> Iterator[str]:
 @_rule("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "PRELU", "SQUARED_DIFFERENCE")
 def _binary(spec: Spec) -> Iterator[str]:
     left, right, output = spec.input(), spec.input(1), spec.outputs[0]
-    yield from _typed(
+    yield from typed(
         spec, DATA if spec.op in ("ADD", "SUB", "MUL") else FLOAT, left, right, output
     )
     yield from _ranked(spec, left, right)
@@ -173,7 +173,7 @@ def layer_operands(spec: Spec) -> tuple[Value, Value, Value | None]:
 def _layer(spec: Spec, narrow: Collection[str]) -> Iterator[str]:
     """`narrow` holds the filter types that may meet a float32 or an int8 input."""
     data, weights, bias = layer_operands(spec)
-    yield from _typed(spec, DATA, data, spec.outputs[0])
+    yield from typed(spec, DATA, data, spec.outputs[0])
     is_mixed = weights.type in narrow and data.type in ("float32", "int8")
     if data.type != spec.outputs[0].type or not (weights.type == data.type or is_mixed):
         types = f"{data.type} input, {weights.type} weights and {spec.outputs[0].type} output"
@@ -249,7 +249,7 @@ def _c_struct(spec: Spec, count: int) -> list[int]:
 @_rule("TRANSPOSE_CONV", "Convolution2DTransposeBias")
 def _transposed_convolution(spec: Spec) -> Iterator[str]:
     if spec.is_custom:
-        yield from _typed(spec, ("float32",), *spec.operands)
+        yield from typed(spec, ("float32",), *spec.operands)
     else:
         yield from _constant(spec.input(), "output shape", ("int32",))
     yield from _layer(spec, ("int8",))
@@ -258,7 +258,7 @@ def _transposed_convolution(spec: Spec) -> Iterator[str]:
 
 @_rule("MaxPoolingWithArgmax2D", "MaxUnpooling2D")
 def _indexed_pool(spec: Spec) -> Iterator[str]:
-    yield from _typed(spec, ("float32",), spec.input(), spec.outputs[0])
+    yield from typed(spec, ("float32",), spec.input(), spec.outputs[0])
     _, *sizes = _c_struct(spec, 5)
     if sizes[:2] != sizes[2:]:
         yield f"XNNPACK needs the strides of {spec.op} to equal its window"
@@ -313,7 +313,7 @@ def _softmax(spec: Spec) -> Iterator[str]:
 @_rule("CONCATENATION")
 def _concatenation(spec: Spec) -> Iterator[str]:
     output = spec.outputs[0]
-    yield from _typed(spec, DATA, *spec.operands, output)
+    yield from typed(spec, DATA, *spec.operands, output)
     if not 2 <= len(spec.inputs) <= MOST_CONCATENATED:
         yield f"XNNPACK concatenates 2 to {MOST_CONCATENATED} inputs, not {len(spec.inputs)}"
     if output.type == "uint8" and any(is_requantized(value, output) for value in spec.operands):
