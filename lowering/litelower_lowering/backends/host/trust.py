@@ -34,6 +34,8 @@ _UNCHECKED = frozenset(
         "UNSORTED_SEGMENT_SUM",
     }
 )
+# The optimised kernels stray from the reference ones by many steps.
+_INEXACT_WHEN_QUANTIZED = frozenset({"REDUCE_PROD"})
 _DIVISIONS = frozenset({"DIV", "FLOOR_DIV", "FLOOR_MOD"})
 _TYPES = frozenset(COMMON)
 
@@ -49,6 +51,7 @@ def is_trusted(step: Step) -> bool:
         and all(v.type in _TYPES and v.size and v.rank <= highest_rank for v in values)
         and not any(value.quant and value.quant.block for value in values)
         and not _may_trap(step)
+        and not (step.name in _INEXACT_WHEN_QUANTIZED and step.input().quant)
     )
 
 

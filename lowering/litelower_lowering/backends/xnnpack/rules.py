@@ -32,6 +32,7 @@ EIGHT_BIT = ("int8", "uint8")
 DATA = (*FLOAT, *EIGHT_BIT)
 
 _CLAMPS = ("NONE", "RELU", "RELU_N1_TO_1", "RELU6")
+_SHAPED = CUSTOM | {"CONV_2D", "DEPTHWISE_CONV_2D", "PAD", "RESIZE_BILINEAR", "TRANSPOSE_CONV"}
 _SAME, _VALID = 0, 1
 _SPARSE_DENSE_LAYER_VERSION = 8
 
@@ -40,6 +41,8 @@ def declined(spec: Spec) -> str | None:
     """Why XNNPACK would leave a well-formed node to LiteRT's own kernels."""
     if spec.op not in RULES or spec.is_custom != (spec.op in CUSTOM):
         return f"XNNPACK has no {spec.op}"
+    if spec.op in _SHAPED and not all(output.shape for output in spec.outputs):
+        return f"XNNPACK needs the output of {spec.op} to be declared with its shape"
     return next(RULES[spec.op](spec), None)
 
 
