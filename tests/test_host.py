@@ -122,7 +122,6 @@ def test_every_node_that_the_host_lacks_is_named():
 
 def test_a_trial_that_dies_is_an_answer_and_the_rest_go_on():
     sound = small_models.dense(seed=41), True
-    # Serving this one raises, which ends the process as a crashing kernel would.
-    deadly = small_models.dense(seed=42), np.zeros(2)
+    deadly = ()  # unpacking it ends the process, as a crashing kernel would
     answers = trial._ask([sound, deadly, sound])
     assert answers == ["", "LiteRT's kernel crashes or hangs on it"]

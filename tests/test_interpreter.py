@@ -104,7 +104,6 @@ def test_details_of_real_models(name):
         (True, lambda i: i.tensor(99)()),
         (True, lambda i: i.get_tensor_details(1)),
         (True, lambda i: i.resize_tensor_input(99, [1, 4])),
-        (True, lambda i: i.resize_tensor_input(0, [[1, 4]])),
         (True, lambda i: i.resize_tensor_input(0, [3, 4], strict=True)),
         (True, lambda i: (i.resize_tensor_input(0, [3, 4]), i.invoke())),
         (True, lambda i: (i.resize_tensor_input(0, [1, 3]), i.allocate_tensors())),

@@ -19,6 +19,7 @@ from litelower_models.graph import ABSENT, Model, Node
 from litelower_models.reader import ModelSource, read_model
 
 _ILL_FORMED = "it is ill-formed, so stock LiteRT may refuse the model, crash or run it anyway"
+_STALE_SHAPE = "its target is known only at run time, and later nodes may keep stale sizes or fail"
 _CALLS = frozenset({"IF", "WHILE", "CALL_ONCE"})
 _ACCESSES = frozenset({"READ_VARIABLE", "ASSIGN_VARIABLE"})
 _ATTENTION = "odml.scaled_dot_product_attention"
@@ -98,6 +99,7 @@ class _Subgraph:
     def __init__(self, model: Model, index: int, steps: dict[tuple[int, int], Step]) -> None:
         self._index, self._graph = index, model.subgraphs[index]
         self._producers = Producers(model, index)
+        self._read = {tensor for node in self._graph.nodes for tensor in node.inputs}
         self._values: dict[int, Value] = {}
         self._expanded: dict[int, int] = {}  # weights that XNNPACK expands itself, to their nodes
         self.reasons: dict[int, str] = {}
@@ -152,8 +154,10 @@ class _Subgraph:
             node.custom_options,
             version=node.version,
         )
-        if step is not None and (misread := misreading(spec)):
+        if misread := misreading(spec):
             self.warnings.setdefault(position, misread)
+        if step is not None and step.name == "RESHAPE" and _changes_under_readers(step, self._read):
+            self.warnings.setdefault(position, _STALE_SHAPE)
         if self._expands_weights(spec):
             self._expanded[node.outputs[0]] = position
             spec.outputs[0].source = spec.input().source
@@ -202,6 +206,11 @@ class _Subgraph:
         for position, node in nodes:
             if node.op == "VAR_HANDLE" and not contents[node.outputs[0]]:
                 self.reasons[position] = "XNNPACK takes no node that uses this variable"
+
+
+def _changes_under_readers(reshape: Step, read: set[int]) -> bool:
+    """Whether the target can change between calls without the input being resized."""
+    return reshape.verdict == "dynamic" and reshape.output.index in read
 
 
 def _as_inferred(spec: Spec, step: Step) -> Spec:

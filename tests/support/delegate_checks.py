@@ -67,11 +67,15 @@ def check_leaves_unsupported_nodes(host):
 
 
 def check_leaves_dynamic_nodes_unless_the_host_is_wrong(host):
-    for type, claimed in (("int32", (0,)), ("int64", (0, 1))):
-        interpreter = attach(host, small_models.runtime_reshape(type))
+    for type, is_last, claimed in (
+        ("int32", True, (0,)),
+        ("int64", True, (0, 1)),
+        ("int32", False, (0, 1, 2)),
+    ):
+        interpreter = attach(host, small_models.runtime_reshape(type, is_last))
         for target in ([2, 3], [6, 1]):
             result = call(interpreter, noise(6), np.array(target, type))
-            assert_close(result, np.abs(noise(*target)))
+            assert_close(result, -noise(*target) if is_last else np.abs(noise(*target)))
         assert ours(interpreter) == [claimed]
 
 

@@ -110,13 +110,14 @@ def transpose_into_product():
     return b.build()
 
 
-def runtime_reshape(type="int32"):
+def runtime_reshape(type="int32", is_last=True):
     b = Builder()
     x, target = b.input([6]), b.input([2], type)
-    negated, shaped = b.tensor([6]), b.tensor([-1, -1])
+    negated, shaped = b.tensor([6]), (b.output if is_last else b.tensor)([-1, -1])
     b.node("NEG", [x], [negated])
     b.node("RESHAPE", [negated, target], [shaped])
-    b.node("ABS", [shaped], [b.output([-1, -1])])
+    if not is_last:
+        b.node("ABS", [shaped], [b.output([-1, -1])])
     return b.build()
 
 

@@ -9,6 +9,8 @@ from litelower.plan import Plan
 from litelower.report import NodeReport, PartitionReport, Report, describe
 from litelower_lowering.backends.base import Refusal
 from litelower_lowering.backends.xnnpack import XnnpackBackend
+from litelower_lowering.backends.xnnpack.rules import RULES
+from litelower_lowering.values import Value
 from litelower_lowering.definition import ANY
 from litelower_lowering.steps import Step
 from litelower_models.diagnostics import Code
@@ -24,11 +26,12 @@ LEFT_TO_HOST = Code(
 def claimed_nodes(plan: Plan) -> dict[int, list[int]]:
     """Node indices for each entry subgraph. A body goes with the node that calls it."""
     xnnpack = XnnpackBackend()
+    read = {v for graph in plan.entries.values() for step in graph.steps for v in step.operands}
     return {
         index: [
             placement.step.index
             for placement in plan.graphs[graph].placements
-            if _can_cross(placement.step) and _is_ours(placement, xnnpack)
+            if _can_cross(placement.step) and _is_ours(placement, xnnpack, read)
         ]
         for index, graph in plan.entries.items()
     }
@@ -47,11 +50,15 @@ def _can_cross(step: Step) -> bool:
     )
 
 
-def _is_ours(placement: Placement, xnnpack: XnnpackBackend) -> bool:
-    """Besides what is delegated, we keep the few nodes that the host is known to get wrong."""
+def _is_ours(placement: Placement, xnnpack: XnnpackBackend, read: set[Value]) -> bool:
+    """Besides what is delegated, we keep the nodes that the host is known to get wrong."""
     step = placement.step
     if placement.status == "dynamic":
-        return step.name == "RESHAPE" and step.operands[-1].type == "int64"
+        # The host ignores an int64 shape, and keeps the first call's sizes after any other.
+        if step.name == "RESHAPE" and (step.operands[-1].type == "int64" or step.output in read):
+            return True
+        # Its XNNPACK would claim these on their declared shapes, and can fail on the real ones.
+        return step.name in RULES and any(value.dynamic for value in step.operands)
     if placement.status == "unsupported":
         answer = xnnpack.lower(step)
         return isinstance(answer, Refusal) and answer.is_hazard

@@ -34,8 +34,7 @@ _UNCHECKED = frozenset(
         "UNSORTED_SEGMENT_SUM",
     }
 )
-# The optimised kernels stray from the reference ones by many steps.
-_INEXACT_WHEN_QUANTIZED = frozenset({"REDUCE_PROD"})
+_LAYERS = frozenset({"BATCH_MATMUL", "CONV_2D", "FULLY_CONNECTED"})
 _DIVISIONS = frozenset({"DIV", "FLOOR_DIV", "FLOOR_MOD"})
 _TYPES = frozenset(COMMON)
 
@@ -51,7 +50,7 @@ def is_trusted(step: Step) -> bool:
         and all(v.type in _TYPES and v.size and v.rank <= highest_rank for v in values)
         and not any(value.quant and value.quant.block for value in values)
         and not _may_trap(step)
-        and not (step.name in _INEXACT_WHEN_QUANTIZED and step.input().quant)
+        and not _strays(step)
     )
 
 
@@ -59,6 +58,15 @@ def _is_stock_custom(step: Step) -> bool:
     """A user's definition of the same name may mean something else."""
     is_ours = type(step.op).__module__.startswith("litelower_lowering.")
     return is_ours and step.name in CUSTOM_KERNELS
+
+
+def _strays(step: Step) -> bool:
+    """Whether the optimised kernel is further from the reference than a back end may be."""
+    if step.name in _LAYERS:  # dynamic-range ones quantize their input more coarsely
+        return step.input().type == "float32" and step.input(1).type != "float32"
+    if step.name in ("LOGISTIC", "TANH"):
+        return step.output.type == "int16"
+    return step.name == "REDUCE_PROD" and step.output.quant is not None
 
 
 def _may_trap(step: Step) -> bool:

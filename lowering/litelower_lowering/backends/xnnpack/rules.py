@@ -207,10 +207,7 @@ def _convolution(spec: Spec) -> Iterator[str]:
 def _dense(spec: Spec) -> Iterator[str]:
     if spec.option("weights_format") or spec.version == _SPARSE_DENSE_LAYER_VERSION:
         yield "XNNPACK takes no shuffled or directly sparse weights"
-    data, weights, bias = layer_operands(spec)
-    if data.type == weights.type == "float32" and (bias is None or bias.type == "float32"):
-        yield from _clamp(spec)  # these alone may be computed at run time
-        return
+    data, weights, _ = layer_operands(spec)
     yield from _layer(spec, ("int8", "int4", "int2"))
     quant = weights.quant
     if quant and quant.block % 32:
