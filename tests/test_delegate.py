@@ -60,7 +60,12 @@ def test_an_invalid_model_is_refused_with_our_diagnostics():
 
 def test_bad_data_is_an_error_with_our_diagnostic():
     b = litelower.Builder()
-    b.node("GATHER", [b.input([4]), b.input([1], "int32")], [b.output([1], name="100%s")], "GatherOptions")
+    b.node(
+        "GATHER",
+        [b.input([4]), b.input([1], "int32")],
+        [b.output([1], name="100%s")],
+        "GatherOptions",
+    )
     with pytest.raises(RuntimeError, match='node 0 GATHER "100%s"'):
         call(attach(Interpreter, b.build()), noise(4), np.array([9], np.int32))
 
@@ -77,9 +82,15 @@ def test_real_models_give_what_our_interpreter_gives(name):
     if not litelower.inspect(path, backends).ok:
         pytest.skip("no stock interpreter can run it")
     inputs, run = litelower.random_inputs(path), litelower.load(path, backends)
-    interpreter = Interpreter(str(path), experimental_delegates=[litelower.Delegate(path, backends)])
+    interpreter = Interpreter(
+        str(path), experimental_delegates=[litelower.Delegate(path, backends)]
+    )
     interpreter.allocate_tensors()
     for _ in range(2):
-        call(interpreter, *inputs)
+        for detail, array in zip(interpreter.get_input_details(), inputs, strict=True):
+            interpreter.set_tensor(detail["index"], array)
+        interpreter.invoke()
         for detail, expected in zip(interpreter.get_output_details(), run(*inputs), strict=True):
-            oracle.assert_matches(np.asarray(interpreter.get_tensor(detail["index"])), expected)
+            assert tuple(detail["shape"]) == expected.shape
+            if expected.size:  # LiteRT cannot return an empty tensor
+                oracle.assert_matches(np.asarray(interpreter.get_tensor(detail["index"])), expected)

@@ -33,7 +33,9 @@ def test_a_hazard_goes_to_an_interpreter_without_xnnpack():
 def test_every_operator_is_right_with_no_back_end(op):
     for case in (case for seed in range(3) for case in cases(op, seed)):
         if not case.float_model:
-            for call in zip(oracle.run_litelower(case.model, case.calls, []), case.results(), strict=True):
+            for call in zip(
+                oracle.run_litelower(case.model, case.calls, []), case.results(), strict=True
+            ):
                 for actual, wanted in zip(*call, strict=True):
                     steps = int(actual.dtype.itemsize <= 2)
                     oracle.assert_matches(actual, wanted, steps=steps, tolerance=case.tolerance)
@@ -79,7 +81,13 @@ def test_a_hash_table_is_shared_between_subgraphs(backends):
 def test_a_foreign_node_with_strings_and_a_dynamic_output():
     b = litelower.Builder()
     options = {"ngram_size": 2, "max_skip_size": 0}
-    b.node("SKIP_GRAM", [b.input([1], "string")], [b.output([-1], "string")], "SkipGramOptions", **options)
+    b.node(
+        "SKIP_GRAM",
+        [b.input([1], "string")],
+        [b.output([-1], "string")],
+        "SkipGramOptions",
+        **options,
+    )
     run = litelower.load(b.build())
     assert run(["a b c"])[0].tolist() == [b"a b", b"b c"]
     assert run([b"x y"])[0].tolist() == [b"x y"]
@@ -104,7 +112,9 @@ def test_a_foreign_node_takes_its_subgraph_along():
     window = {"window_dimensions": [2], "window_strides": [2], "padding": [0, 0]}
     window |= {"base_dilations": [1], "window_dilations": [1], "body_subgraph_index": body.index}
     inputs = [b.input([4]), b.constant([0.0])]
-    b.node("STABLEHLO_REDUCE_WINDOW", inputs, [b.output([2])], "StablehloReduceWindowOptions", **window)
+    b.node(
+        "STABLEHLO_REDUCE_WINDOW", inputs, [b.output([2])], "StablehloReduceWindowOptions", **window
+    )
     assert litelower.load(b.build())([1, 2, 3, 4])[0].tolist() == [3, 7]
 
 
@@ -116,7 +126,9 @@ def test_every_node_that_the_host_lacks_is_named():
     b.node("SKIP_GRAM", [second], [b.output([2])], "SkipGramOptions")
     with pytest.raises(litelower.ModelError) as raised:
         litelower.load(b.build())
-    assert [(d.code, d.node) for d in raised.value.diagnostics] == [("no-kernel", i) for i in range(3)]
+    assert [(d.code, d.node) for d in raised.value.diagnostics] == [
+        ("no-kernel", i) for i in range(3)
+    ]
     assert not litelower.inspect(b.build()).ok
 
 

@@ -20,7 +20,9 @@ each_way = pytest.mark.parametrize("backends", [None, ["xnnpack"], ["numpy"]], i
 
 def both(model, backends=None, *, allocate=True, **settings):
     with warnings.catch_warnings(action="ignore"):
-        stock = litert.Interpreter(model_content=model, experimental_op_resolver_type=PLAIN, **settings)
+        stock = litert.Interpreter(
+            model_content=model, experimental_op_resolver_type=PLAIN, **settings
+        )
     pair = ours.Interpreter(model_content=model, backends=backends, **settings), stock
     for interpreter in pair if allocate else ():
         interpreter.allocate_tensors()
@@ -55,14 +57,22 @@ def test_every_public_method_takes_the_same_arguments(name):
         assert hasattr(mine, member)
         if inspect.isfunction(getattr(stock, member)):
             given, wanted = (
-                [(p.name, p.default) for p in inspect.signature(getattr(c, member)).parameters.values()]
+                [
+                    (p.name, p.default)
+                    for p in inspect.signature(getattr(c, member)).parameters.values()
+                ]
                 for c in (mine, stock)
             )
             assert given[: len(wanted)] == wanted
 
 
 def assert_same_details(mine, stock):
-    for method in ("get_input_details", "get_output_details", "get_signature_list", "num_subgraphs"):
+    for method in (
+        "get_input_details",
+        "get_output_details",
+        "get_signature_list",
+        "num_subgraphs",
+    ):
         assert_same(getattr(mine, method)(), getattr(stock, method)())
     assert_same(mine._get_ops_details(), stock._get_ops_details())
     for subgraph in range(stock.num_subgraphs()):
@@ -70,7 +80,9 @@ def assert_same_details(mine, stock):
         assert_same(details, stock.get_tensor_details(subgraph)[: len(details)])
 
 
-@pytest.mark.parametrize("make", [small_models.dense, small_models.accumulator, small_models.vocabulary])
+@pytest.mark.parametrize(
+    "make", [small_models.dense, small_models.accumulator, small_models.vocabulary]
+)
 def test_details(make):
     assert_same_details(*both(make(), allocate=False))
 
@@ -106,7 +118,7 @@ def test_details_of_real_models(name):
         (True, lambda i: i.resize_tensor_input(99, [1, 4])),
         (True, lambda i: i.resize_tensor_input(0, [3, 4], strict=True)),
         (True, lambda i: (i.resize_tensor_input(0, [3, 4]), i.invoke())),
-        (True, lambda i: (i.resize_tensor_input(0, [1, 3]), i.allocate_tensors())),
+        (True, lambda i: i.resize_tensor_input(0, [[1, 4]])),
         (True, lambda i: i.get_signature_runner("other")),
         (True, lambda i: i.get_signature_runner()(other=noise(2, 4))),
         (True, lambda i: i.get_signature_runner()()),
@@ -115,7 +127,10 @@ def test_details_of_real_models(name):
         (True, lambda i: type(i)(model_path="no such file.tflite")),
         (True, lambda i: type(i)(model_content=b"no model at all")),
         (True, lambda i: type(i)(model_content=small_models.dense(), num_threads=0)),
-        (True, lambda i: type(i)(model_content=small_models.dense(), experimental_op_resolver_type=9)),
+        (
+            True,
+            lambda i: type(i)(model_content=small_models.dense(), experimental_op_resolver_type=9),
+        ),
     ],
 )
 def test_misuse_raises_what_litert_raises(allocate, misuse):
@@ -200,7 +215,9 @@ def test_signature_runners_resize_and_share_state(backends):
 
 @each_way
 def test_intermediates_and_constants(backends):
-    pair = both(small_models.dense(activation="NONE"), backends, experimental_preserve_all_tensors=True)
+    pair = both(
+        small_models.dense(activation="NONE"), backends, experimental_preserve_all_tensors=True
+    )
     for interpreter in pair:
         step(interpreter, noise(2, 4))
     for index in range(5):
@@ -232,7 +249,9 @@ def test_dynamic_outputs_and_strings():
     pair = both(small_models.vocabulary())
     for words in (["dog"], ["emu", "yak", "cat"]):
         for interpreter in pair:
-            interpreter.resize_tensor_input(interpreter.get_input_details()[0]["index"], [len(words)])
+            interpreter.resize_tensor_input(
+                interpreter.get_input_details()[0]["index"], [len(words)]
+            )
             interpreter.allocate_tensors()
         assert_same(*(step(interpreter, np.array(words)) for interpreter in pair))
 

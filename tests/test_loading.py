@@ -27,7 +27,14 @@ def test_odd_arrays_give_the_same_result(backends):
     (expected,), run = oracle.run_litert(model, [[x]])[0], litelower.load(model, backends)
     read_only = np.frombuffer(x.tobytes(), np.float32).reshape(2, 4)
     strided = np.repeat(x, 2, axis=1)[:, ::2]
-    for odd in (read_only, strided, np.asfortranarray(x), unaligned(x), x.astype(">f4"), x.tolist()):
+    for odd in (
+        read_only,
+        strided,
+        np.asfortranarray(x),
+        unaligned(x),
+        x.astype(">f4"),
+        x.tolist(),
+    ):
         oracle.assert_matches(run(odd)[0], expected)
 
 

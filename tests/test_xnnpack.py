@@ -65,7 +65,9 @@ def test_xnnpack_agrees_on_real_models(name):
 
 @corpus.needs_corpus
 def test_xnnpack_takes_nine_tenths_of_the_suites():
-    reports = (litelower.inspect(corpus.path(n), ["xnnpack"]) for n in corpus.names("quantized", "float"))
+    reports = (
+        litelower.inspect(corpus.path(n), ["xnnpack"]) for n in corpus.names("quantized", "float")
+    )
     nodes = [node for report in reports for node in report.nodes if node.status != "folded"]
     assert np.mean([node.backend == "xnnpack" for node in nodes]) >= 0.9
 
@@ -73,7 +75,10 @@ def test_xnnpack_takes_nine_tenths_of_the_suites():
 @corpus.needs_corpus
 @pytest.mark.parametrize(
     ("name", "op"),
-    [("mediapipe_face_detection_back_f16", "DEQUANTIZE"), ("mediapipe_hand_landmark_sparse_f32", "DENSIFY")],
+    [
+        ("mediapipe_face_detection_back_f16", "DEQUANTIZE"),
+        ("mediapipe_hand_landmark_sparse_f32", "DENSIFY"),
+    ],
 )
 def test_compressed_weights_reach_xnnpack_compressed(name, op):
     (content,) = nested_models(corpus.path(name))
@@ -89,8 +94,18 @@ def test_every_transpose_into_a_product_is_right(turned):
         plain, moved = b.input(shape), (b.output if "output" in turned else b.tensor)(shape)
         b.node("TRANSPOSE", [plain, b.constant(order)], [moved])
         operands = {"left": [moved, plain], "both": [moved, moved]}.get(turned, [plain, moved])
-        b.node("BATCH_MATMUL", operands, [b.output(shape)], "BatchMatMulOptions", adj_x=adj_x, adj_y=adj_y)
-        actual, expected = litelower.load(b.build(), ["xnnpack"])(x), oracle.run_litert(b.build(), [[x]])[0]
+        b.node(
+            "BATCH_MATMUL",
+            operands,
+            [b.output(shape)],
+            "BatchMatMulOptions",
+            adj_x=adj_x,
+            adj_y=adj_y,
+        )
+        actual, expected = (
+            litelower.load(b.build(), ["xnnpack"])(x),
+            oracle.run_litert(b.build(), [[x]])[0],
+        )
         oracle.assert_matches(np.array(actual), np.array(expected))
 
 
@@ -105,7 +120,13 @@ def large_requantization():
 def rank_seven():
     b, ones = litelower.Builder(), [1] * 6
     inputs = [b.input([*ones, 2]), b.constant([[1.0, 2.0]]), None]
-    b.node("FULLY_CONNECTED", inputs, [b.output([*ones, 1])], "FullyConnectedOptions", keep_num_dims=True)
+    b.node(
+        "FULLY_CONNECTED",
+        inputs,
+        [b.output([*ones, 1])],
+        "FullyConnectedOptions",
+        keep_num_dims=True,
+    )
     return b.build(), noise(*ones, 2)
 
 
@@ -115,7 +136,9 @@ def test_what_stock_xnnpack_fails_on_runs_and_is_warned_of(make):
     with pytest.raises(RuntimeError):
         oracle.interpreter(model, "xnnpack")
     assert [finding.node for finding in predict_stock(model).warnings] == [0]
-    oracle.assert_matches(litelower.load(model, ["xnnpack"])(x)[0], oracle.run_litert(model, [[x]])[0][0])
+    oracle.assert_matches(
+        litelower.load(model, ["xnnpack"])(x)[0], oracle.run_litert(model, [[x]])[0][0]
+    )
 
 
 def test_the_prediction_tells_what_convert_cures():

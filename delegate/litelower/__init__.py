@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from litelower.loading import LoadedModel as LoadedModel
     from litelower.loading import load as load
     from litelower.media.samples import Preprocessing as Preprocessing
+    from litelower.plugin import Delegate as Delegate
     from litelower.render.dot import to_dot as to_dot
     from litelower.render.html import to_html as to_html
-    from litelower.plugin import Delegate as Delegate
     from litelower.report import Report as Report
     from litelower.report import inspect as inspect
     from litelower.running import run_files as run_files

@@ -182,6 +182,8 @@ class _Subgraph:
     def _declined(self, spec: Spec) -> str | None:
         if spec.op == "VAR_HANDLE" or _ATTENTION in (spec.op, spec.option("name")):
             return None
+        if spec.op == "FULLY_CONNECTED" and spec.input(1).tensor.sparsity:
+            return "XNNPACK takes sparse weights only through a DENSIFY node"
         if spec.op not in _ACCESSES:
             return rules.declined(spec)
         content = spec.outputs[0] if spec.op == "READ_VARIABLE" else spec.input(1)

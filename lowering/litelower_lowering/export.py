@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from litelower_lowering.analysis import SUBGRAPH_CALL
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Quant, Value
 from litelower_models import schema, storage
+from litelower_models.diagnostics import ModelError
 from litelower_models.graph import (
     ABSENT,
     Array,
@@ -23,8 +25,6 @@ from litelower_models.graph import (
     Subgraph,
     Tensor,
 )
-
-_FIRST_VERSIONS = {"BROADCAST_TO": 2}
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,8 +85,8 @@ def canonical(step: Step) -> Spec:
         if len(step.operands) == 2:
             return Spec("RESHAPE", step.inputs, step.outputs)
     options = node.options
-    if definition and definition.options:
-        options = Options(definition.options, dict(step.options))
+    if definition:
+        options = Options(definition.options, dict(step.options)) if definition.options else None
     elif options and options.table.startswith(("unknown ", "unreadable ")):
         options = None
     return Spec(
@@ -98,7 +98,7 @@ def canonical(step: Step) -> Spec:
         node.custom_options,
         step.intermediates,
         # A version only tells which runtimes are too old, so a defined node needs no higher one.
-        _FIRST_VERSIONS.get(node.op, 1) if definition else node.version,
+        schema.OLDEST_VERSIONS.get(node.op, 1) if definition else node.version,
     )
 
 
@@ -217,7 +217,7 @@ class _Exporter:
 
     def _copy(self, index: int) -> int:
         if self._origin is None or not 0 <= index < len(self._origin.subgraphs):
-            raise ValueError(f"a node calls subgraph {index}, which does not exist")
+            raise ModelError([SUBGRAPH_CALL(f"it calls subgraph {index}, which does not exist")])
         if index not in self._subgraphs:
             copy = replace(self._origin.subgraphs[index])
             self._subgraphs[index] = len(self.model.subgraphs)

@@ -101,7 +101,10 @@ def check_a_broken_resize_has_our_diagnostic(host):
 
 
 def check_state_stays_with_the_host(host):
-    for model, x in ((small_models.recurrent(), noise(1, 4)), (small_models.accumulator(), noise(1))):
+    for model, x in (
+        (small_models.recurrent(), noise(1, 4)),
+        (small_models.accumulator(), noise(1)),
+    ):
         pair = attach(host, model), plain(host, model)
         for turn in range(4):
             assert_close(*(call(interpreter, x) for interpreter in pair))
@@ -112,7 +115,11 @@ def check_state_stays_with_the_host(host):
 
 def check_another_model_is_refused(host):
     delegate = litelower.Delegate(small_models.dense())
-    others = small_models.dense(seed=1), small_models.dense(activation="NONE"), small_models.tangled()
+    others = (
+        small_models.dense(seed=1),
+        small_models.dense(activation="NONE"),
+        small_models.tangled(),
+    )
     for other in (*others, small_models.accumulator()):
         message = error_of(lambda m=other: host(model_content=m, experimental_delegates=[delegate]))
         assert "a different model" in message, message

@@ -15,7 +15,11 @@ def run_python(*arguments, python=sys.executable, timeout=120):
     folders = [str(Path(find_spec(name).origin).parent.parent) for name in _PACKAGES]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([*folders, str(TESTS)])}
     done = subprocess.run(
-        [python, *map(str, arguments)], env=environment, capture_output=True, text=True, timeout=timeout
+        [python, *map(str, arguments)],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done

@@ -64,12 +64,19 @@ def accumulator():
     read, start = add.subgraph("read"), add.subgraph("start")
 
     def handle(b):
-        b.node("VAR_HANDLE", [], [h := b.tensor([], "resource")], "VarHandleOptions", shared_name="v")
+        b.node(
+            "VAR_HANDLE", [], [h := b.tensor([], "resource")], "VarHandleOptions", shared_name="v"
+        )
         return h
 
     start.node("ASSIGN_VARIABLE", [handle(start), start.constant([10.0])], [])
     add.node("CALL_ONCE", [], [], "CallOnceOptions", init_subgraph_index=start.index)
-    x, old, total, variable = add.input([1], name="x"), add.tensor([1]), add.output([1], name="total"), handle(add)
+    x, old, total, variable = (
+        add.input([1], name="x"),
+        add.tensor([1]),
+        add.output([1], name="total"),
+        handle(add),
+    )
     add.node("READ_VARIABLE", [variable], [old])
     add.node("ADD", [old, x], [total])
     add.node("ASSIGN_VARIABLE", [variable, total], [])

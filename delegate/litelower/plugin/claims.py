@@ -9,10 +9,12 @@ from litelower.plan import Plan
 from litelower.report import NodeReport, PartitionReport, Report, describe
 from litelower_lowering.backends.base import Refusal
 from litelower_lowering.backends.xnnpack import XnnpackBackend
+from litelower_lowering.backends.xnnpack.hazards import misreading
 from litelower_lowering.backends.xnnpack.rules import RULES
-from litelower_lowering.values import Value
 from litelower_lowering.definition import ANY
+from litelower_lowering.export import canonical
 from litelower_lowering.steps import Step
+from litelower_lowering.values import Value
 from litelower_models.diagnostics import Code
 
 LEFT_TO_HOST = Code(
@@ -61,7 +63,8 @@ def _is_ours(placement: Placement, xnnpack: XnnpackBackend, read: set[Value]) ->
         return step.name in RULES and any(value.dynamic for value in step.operands)
     if placement.status == "unsupported":
         answer = xnnpack.lower(step)
-        return isinstance(answer, Refusal) and answer.is_hazard
+        is_hazard = isinstance(answer, Refusal) and answer.is_hazard
+        return is_hazard or bool(misreading(replace(canonical(step), inputs=step.inputs)))
     return True
 
 

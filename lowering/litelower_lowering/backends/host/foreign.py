@@ -12,7 +12,7 @@ from litelower_lowering.export import canonical, export_specs
 from litelower_lowering.steps import Step
 from litelower_lowering.tape import Task
 from litelower_lowering.values import Value
-from litelower_models.diagnostics import Code, brackets
+from litelower_models.diagnostics import Code, ModelError, brackets
 from litelower_models.graph import Array, Model
 from litelower_models.writer import write_model
 
@@ -38,6 +38,8 @@ def why_not_runnable(steps: Sequence[Step]) -> dict[Step, str]:
                 raise ValueError(f"LiteRT has no kernel for the custom operator {step.name}")
             else:
                 models[step] = write_model(_export(step))
+        except ModelError as error:
+            reasons[step] = error.diagnostics[0].message
         except ValueError as error:
             reasons[step] = str(error)
     trials = [(model, not any(v.dynamic for v in step.operands)) for step, model in models.items()]

@@ -62,6 +62,10 @@ def _is_stock_custom(step: Step) -> bool:
 
 def _strays(step: Step) -> bool:
     """Whether the optimised kernel is further from the reference than a back end may be."""
+    if step.name == "BATCH_MATMUL" and any(
+        v.quant and v.quant.axis is not None for v in step.operands
+    ):
+        return True  # it reads per-channel scales as 0
     if step.name in _LAYERS:  # dynamic-range ones quantize their input more coarsely
         return step.input().type == "float32" and step.input(1).type != "float32"
     if step.name in ("LOGISTIC", "TANH"):

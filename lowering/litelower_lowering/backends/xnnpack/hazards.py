@@ -41,12 +41,16 @@ def hazard(spec: Spec, producers: Producers) -> str | None:
 
 
 def misreading(spec: Spec) -> str | None:
-    """What stock LiteRT makes of a node as the file has it. Our own models never hold these."""
+    """What goes wrong in stock LiteRT itself, with a node as the file has it."""
     target = spec.inputs[1] if spec.op == "RESHAPE" and len(spec.inputs) == 2 else None
     if target is not None and len(spec.option("new_shape", None) or ()) > _MOST_OPTION_DIMENSIONS:
         return "LiteRT refuses the whole file, as the unused options have over 8 dimensions"
     if target is not None and (target.type != "int32" or target.rank != 1) and target.size:
         return f"LiteRT's own kernel ignores the shape {target} and reads the options"
+    if spec.op == "BATCH_MATMUL" and spec.input().quant and len(spec.operands) == 2:
+        quant = spec.input(1).quant
+        if quant and quant.axis is not None:
+            return "LiteRT's own kernel reads per-channel scales as 0, and gives only zeros"
     for value in spec.operands:
         declared = value.tensor.quantization
         if declared and declared.scales.size and declared.axis >= max(value.rank, 1):

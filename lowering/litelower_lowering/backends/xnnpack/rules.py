@@ -148,9 +148,7 @@ def _quantize(spec: Spec) -> Iterator[str]:
 @_rule("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "PRELU", "SQUARED_DIFFERENCE")
 def _binary(spec: Spec) -> Iterator[str]:
     left, right, output = spec.input(), spec.input(1), spec.outputs[0]
-    yield from typed(
-        spec, DATA if spec.op in ("ADD", "SUB", "MUL") else FLOAT, left, right, output
-    )
+    yield from typed(spec, DATA if spec.op in ("ADD", "SUB", "MUL") else FLOAT, left, right, output)
     yield from _ranked(spec, left, right)
     yield from _clamp(spec)
     if spec.op == "PRELU":
