@@ -43,9 +43,8 @@ def stays_flat(title: str, count: int, action: Callable[[int], object]) -> bool:
     for turn in range(count):
         action(turn)
     megabytes, threads, descriptors = usage() - before
-    print(
-        f"{count:>7,} {title:<8}{megabytes:+7.1f} MB{threads:+4.0f} threads{descriptors:+4.0f} files"
-    )
+    growth = f"{megabytes:+.1f} MB, {threads:+.0f} threads, {descriptors:+.0f} descriptors"
+    print(f"{count:,} {title}: {growth}")
     return bool(megabytes < MOST_GROWTH_MB and threads <= 0 and descriptors <= 0)
 
 

@@ -165,10 +165,13 @@ class _Subgraph:
             self.reasons[position] = reason
             for producer in (self._expanded[i] for i in node.inputs if i in self._expanded):
                 self.reasons[producer] = f"it makes weights for node {position}, which is left out"
-        elif step is not None and node.op in rules.RULES:
-            # Sizes that are only placeholders in the file are real by the time the node runs.
-            if danger := hazard(_as_inferred(spec, step), self._producers):
-                self.warnings.setdefault(position, danger)
+        elif step and node.op in rules.RULES and (danger := self._hazard(spec, step)):
+            self.warnings.setdefault(position, danger)
+
+    def _hazard(self, spec: Spec, step: Step) -> str | None:
+        if step.verdict in ("ready", "folded"):  # placeholder sizes are real by the time it runs
+            spec = replace(spec, inputs=step.inputs[: len(spec.inputs)], outputs=step.outputs)
+        return hazard(spec, self._producers)
 
     def _expands_weights(self, spec: Spec) -> bool:
         if spec.op not in ("DEQUANTIZE", "DENSIFY") or not spec.input().is_constant:
@@ -213,9 +216,3 @@ class _Subgraph:
 def _changes_under_readers(reshape: Step, read: set[int]) -> bool:
     """Whether the target can change between calls without the input being resized."""
     return reshape.verdict == "dynamic" and reshape.output.index in read
-
-
-def _as_inferred(spec: Spec, step: Step) -> Spec:
-    if step.verdict in ("ready", "folded"):
-        return replace(spec, inputs=step.inputs[: len(spec.inputs)], outputs=step.outputs)
-    return spec
