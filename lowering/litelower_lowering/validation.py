@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from litelower_lowering import limits
 from litelower_lowering.definition import COMMON, Operand, Operator, Result
 from litelower_lowering.steps import Step
@@ -67,7 +69,8 @@ def check_signature(step: Step, definition: Operator) -> None:
 
 def resolve(step: Step) -> None:
     """Parse a node and size its outputs."""
-    _either_way(step, lambda: _resolve(step))
+    with np.errstate(all="ignore"):  # a corrupt scale may overflow, and the library prints nothing
+        _either_way(step, lambda: _resolve(step))
 
 
 def _either_way(step: Step, check: Callable[[], None]) -> None:

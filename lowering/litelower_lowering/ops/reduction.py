@@ -103,7 +103,8 @@ class Reduce(Op):
         return [Result(tuple(1 if a in self.axes else data.shape[a] for a in kept), data.type)]
 
     def describe(self) -> str:
-        return f"a reduction that {'keeps' if self.keep_dims else 'drops'} the axes {brackets(self.axes)}"
+        verb = "keeps" if self.keep_dims else "drops"
+        return f"a reduction that {verb} the axes {brackets(self.axes)}"
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         data, output = step.input(), step.output
