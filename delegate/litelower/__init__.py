@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from litelower.plugin import Delegate as Delegate
     from litelower.render.dot import to_dot as to_dot
     from litelower.render.html import to_html as to_html
+    from litelower.regression import regress as regress
+    from litelower.regression.baseline import check_baseline as check_baseline
     from litelower.report import Report as Report
     from litelower.report import inspect as inspect
     from litelower.running import run_files as run_files
@@ -36,10 +38,12 @@ _HOMES = {
     "Preprocessing": "litelower.media.samples",
     "Report": "litelower.report",
     "compare": "litelower.comparison",
+    "check_baseline": "litelower.regression.baseline",
     "inspect": "litelower.report",
     "load": "litelower.loading",
     "load_delegate": "litelower.interpreter",
     "random_inputs": "litelower.inputs",
+    "regress": "litelower.regression",
     "run_files": "litelower.running",
     "to_dot": "litelower.render.dot",
     "to_html": "litelower.render.html",

@@ -21,6 +21,7 @@ COMMANDS = (
     "ops",
     "explain",
     "compare",
+    "regress",
     # one name a line, in the order of `--help`
 )
 

@@ -1,0 +1,111 @@
+"""`litelower regress`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from litelower.cli.errors import FAILED, fail
+from litelower.cli.options import BackendsOption, Format, FormatOption, parse_backends
+
+if TYPE_CHECKING:
+    from litelower.regression import Regression
+    from litelower.regression.baseline import BaselineCheck
+
+
+def regress(
+    models: Annotated[
+        list[Path], typer.Argument(metavar="MODEL...", help=".tflite files, or folders of them.")
+    ],
+    samples: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Try only N variants in all.")
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Seed of the variants and their inputs.")
+    ] = 0,
+    save: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep failing variants in this folder.")
+    ] = None,
+    timeout: Annotated[
+        int,
+        typer.Option(min=1, max=10**6, metavar="SECONDS", help="A slower variant is a hang."),
+    ] = 60,
+    baseline: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Instead of trying variants, compare each node's verdict and codes with this "
+            "file, or record them if it is missing.",
+        ),
+    ] = None,
+    update: Annotated[bool, typer.Option("--update", help="Record the baseline again.")] = False,
+    backends: BackendsOption = None,
+    format: FormatOption = Format.text,
+) -> None:
+    """Corrupt each node's options, one change at a time, and check every variant."""
+    from litelower import regression
+    from litelower.cli.output import progress, show_json
+    from litelower.regression.baseline import check_baseline
+
+    if update and baseline is None:
+        fail("--update needs --baseline FILE")
+    if baseline is not None and (samples or save):
+        fail("--baseline tries no variants, so it takes neither --samples nor --save")
+    names = parse_backends(backends)
+    result: Regression | BaselineCheck
+    if baseline is not None:
+        result = check_baseline(models, baseline, backends=names, update=update)
+    else:
+        with progress("Trying variants") as advance:
+            result = regression.regress(
+                models,
+                samples=samples,
+                seed=seed,
+                backends=names,
+                save=save,
+                timeout=timeout,
+                progress=advance,
+            )
+    if format is Format.json:
+        show_json(result.to_dict())
+    elif isinstance(result, regression.Regression):
+        _show_variants(result)
+    else:
+        _show_baseline(result, baseline)
+    if not result.ok:
+        raise typer.Exit(FAILED)
+
+
+def _show_variants(result: "Regression") -> None:
+    from collections import Counter
+
+    from litelower.cli.output import show
+    from litelower.regression.judge import GOOD_OUTCOMES
+    from litelower.render.terminal import counted, table
+
+    columns = (*GOOD_OUTCOMES, "failed")
+    tally = Counter((v.op, v.outcome if v.ok else "failed") for v in result.variants)
+    ops = sorted({op for op, _ in tally})
+    rows = [[op, *(f"{tally[op, column]:,}" for column in columns)] for op in ops]
+    totals = (f"{sum(tally[op, column] for op in ops):,} {column}" for column in columns)
+    tried = f"{len(result.variants):,} of {counted(result.possible, 'variant')}"
+    show(
+        table(["operator", *(f">{column}" for column in columns)], rows),
+        *(f"\n{failure}" for failure in result.failures),
+        f"\n{tried} on {', '.join(result.backends)} with seed {result.seed}: {', '.join(totals)}",
+    )
+
+
+def _show_baseline(result: "BaselineCheck", path: Path | None) -> None:
+    from litelower.cli.output import show
+    from litelower.render.terminal import counted
+    from litelower_models.diagnostics import printable
+
+    scope = f"{counted(result.nodes, 'node')} of {counted(result.models, 'model')}"
+    if result.recorded:
+        summary = f"Recorded {scope} in {path}"
+    elif result.ok:
+        summary = f"No change in {scope} since {path}"
+    else:
+        summary = f"{counted(len(result.drifts), 'change')} since {path}; --update accepts them"
+    show(*map(str, result.drifts), printable(summary))

@@ -1,0 +1,117 @@
+"""Run a model on one back end, and hold another to the tolerance for its kind of arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from litelower.comparison.errors import Difference, differences
+from litelower.inputs import random_inputs
+from litelower.loading import load
+from litelower_lowering.ops.contraction import real_weights
+from litelower_lowering.steps import Graph
+from litelower_models import storage
+from litelower_models.graph import Array, Model
+
+REFERENCE = "numpy"
+
+_CALLS = 2  # for a model with state, whose second call shows what the first one stored
+_MOST_STEPS = 1
+_NODE_TOLERANCE = 1e-5  # of the largest magnitude in the tensor
+_GRAPH_TOLERANCE = 1e-3  # relative RMS
+# XNNPACK's own error is the yardstick for dynamic-range nodes, and is itself about 1e-2.
+_YARDSTICK_TOLERANCE = 4e-2
+
+_Calls = Sequence[Sequence[Array]]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A model with seeded inputs, and the outputs of each call on the reference back end."""
+
+    model: Model
+    graph: Graph
+    inputs: Sequence[Array]
+    calls: _Calls
+
+    @classmethod
+    def run(cls, model: Model, seed: int) -> Trial:
+        function = load(model, [REFERENCE])
+        graph = function.executor.plan.entries[0]
+        inputs = random_inputs(graph, seed)
+        calls = [function(*inputs) for _ in range(_CALLS if graph.state else 1)]
+        return cls(model, graph, inputs, calls)
+
+    def has_outputs_of(self, other: Trial) -> bool:
+        calls = zip(self.calls, other.calls, strict=False)
+        pairs = (pair for call in calls for pair in zip(*call, strict=True))
+        return all(np.array_equal(a, b, equal_nan=a.dtype.kind in "fc") for a, b in pairs)
+
+    def disagreement(self, backend: str) -> str | None:
+        """What `backend` gives that is beyond tolerance, if anything."""
+        calls = self._repeat(self.model, backend)
+        for position, apart in enumerate(self._apart(self.calls, calls)):
+            if apart.unequal and (problem := self._problem(backend, position, apart, calls)):
+                return f"output {position} {problem}"
+        return None
+
+    def _problem(self, backend: str, position: int, apart: Difference, calls: _Calls) -> str | None:
+        if apart.mismatch:
+            return f"differs: {apart.mismatch}"
+        running = [step for step in self.graph.all_steps() if step.verdict != "folded"]
+        quantized = [value for step in running for value in step.operands if value.quant]
+        is_float = self.graph.outputs[position].dtype.kind in "fc"
+        if len(running) > 1:
+            # A chain amplifies one quantization step, or one other index, without bound.
+            is_bounded = is_float and not quantized
+            return _beyond(apart.relative_rms, _GRAPH_TOLERANCE) if is_bounded else None
+        if apart.steps is not None:
+            return f"is {apart.steps} steps away" if apart.steps > _MOST_STEPS else None
+        if not is_float:
+            return f"differs in {apart.unequal:.1%} of its elements"
+        problem = self._float_problem(position, apart)
+        if problem is None or not any(value.is_constant for value in quantized):
+            return problem
+        if backend == "xnnpack":
+            return _beyond(apart.relative_rms, _YARDSTICK_TOLERANCE)
+        return self._dynamic_range_problem(position, calls)
+
+    def _repeat(self, model: Model, *backends: str) -> _Calls:
+        function = load(model, [*backends, REFERENCE])
+        return [function(*self.inputs) for _ in self.calls]
+
+    def _apart(self, first: _Calls, second: _Calls) -> list[Difference]:
+        return differences(first, second, self.graph.outputs)
+
+    def _float_problem(self, position: int, apart: Difference) -> str | None:
+        results = np.stack([call[position] for call in self.calls])
+        scale = float(np.abs(results[np.isfinite(results)]).max(initial=0))
+        if apart.largest <= max(_NODE_TOLERANCE, float(np.finfo(results.dtype).eps)) * scale:
+            return None
+        return f"is {apart.largest:.3g} away, on a scale of {scale:.3g}"
+
+    def _dynamic_range_problem(self, position: int, calls: _Calls) -> str | None:
+        """The error against float arithmetic may be twice that of the established paths."""
+        main = replace(self.model.subgraphs[0], tensors=list(self.model.subgraphs[0].tensors))
+        for index, value in self.graph.values.items():
+            if value.quant and value.is_constant:
+                data = storage.encode(real_weights(value, value.array), "float32")
+                main.tensors[index] = replace(
+                    value.tensor, type="float32", data=data, quantization=None, sparsity=None
+                )
+        exact = self._repeat(
+            replace(self.model, subgraphs=[main, *self.model.subgraphs[1:]], source=None)
+        )
+        error, *yardsticks = (
+            self._apart(exact, each)[position].relative_rms
+            for each in (calls, self.calls, self._repeat(self.model, "xnnpack"))
+        )
+        return _beyond(error, max(2 * max(yardsticks), _NODE_TOLERANCE))
+
+
+def _beyond(error: float, allowed: float) -> str | None:
+    return (
+        None if error <= allowed else f"has a relative RMS error of {error:.3g}, over {allowed:.3g}"
+    )
