@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import litelower
+from litelower_models.graph import SparseDimension, Sparsity
 from support import oracle
 from support.generators import Sketch, random_quant
 
@@ -55,6 +56,30 @@ def test_sums_beyond_float32_stay_exact(g):
     inputs = [g.feed([40, 4096], "int8", values=each, scale=1) for each in values]
     g.node("BATCH_MATMUL", inputs, [g.output([40, 40], "int32")], "BatchMatMulOptions", adj_y=True)
     np.testing.assert_array_equal(run(g), values[0] @ values[1].T)
+
+
+def test_matrix_products_apply_per_channel_scales(g):
+    scales, values = np.float32([0.01, 0.02, 0.04]), g.rng.integers(-127, 128, (8, 3))
+    inputs = [g.feed([5, 8], "int16", scale=1e-4), g.constant(values, "int8", scale=scales, axis=1)]
+    g.node("BATCH_MATMUL", inputs, [g.output([5, 3], "int16", scale=0.01)])
+    exact = g.arrays[0] * 1e-4 @ (values * scales) / 0.01  # LiteRT gives only zeros
+    oracle.assert_matches(run(g), exact.round().astype(np.int16), steps=1)
+
+
+def test_block_sparse_int8_weights(g):
+    weights = g.weights([20 * 16], "int8", scale=0.0123)
+    blocks = SparseDimension(0, np.arange(21, dtype=np.int32), np.int32(np.arange(20) % 2))
+    g.graph.tensors[weights].shape = (20, 32)
+    levels = SparseDimension(20), blocks, SparseDimension(16)
+    g.graph.tensors[weights].sparsity = Sparsity((0, 1, 2), (1,), levels)
+    inputs = [
+        g.feed([500, 32], "int8", scale=0.1),
+        weights,
+        g.weights([20], "int32", scale=0.00123),
+    ]
+    output = g.output([500, 20], "int8", scale=0.4)
+    g.node("FULLY_CONNECTED", inputs, [output], "FullyConnectedOptions")
+    assert_like_litert(g)
 
 
 def test_a_large_requantization_scale_saturates(g):

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 import pytest
 
 import litelower
+from litelower_models.reader import read_model
 from support import oracle
 from support.generators import GENERATORS, cases
 
@@ -59,9 +60,10 @@ def check(op, backend, case, expected):
             for arrays in zip(*call, strict=True):
                 oracle.assert_dynamic_range(*arrays)
         return True
+    tensors = read_model(case.model).subgraphs[0].tensors
     for call in zip(results, expected, strict=True):
         for output, actual, wanted in zip(report.outputs, *call, strict=True):
             # Indices and other plain integers are exact on every back end.
-            steps = int(backend != "numpy" and output.type in ("int8", "uint8", "int16"))
+            steps = int(backend != "numpy" and tensors[output.index].quantization is not None)
             oracle.assert_matches(actual, wanted, steps=steps, tolerance=case.tolerance)
     return True

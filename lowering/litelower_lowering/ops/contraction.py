@@ -89,6 +89,8 @@ class Contraction(Op):
             require_symmetric(weights)
         if bias is not None and bias.quant is not None:
             require_symmetric(bias)
+            if quant.axis is None and (data.type == "uint8" or step.name == "FULLY_CONNECTED"):
+                _check_bias_scale(bias, scale64(data) * quant.scale, step.output)
         return "quantized"
 
     def linear(self, step: Step, weights: Array) -> Linear:
@@ -163,6 +165,17 @@ def real_weights(weights: Value, stored: Array) -> Array:
         scales, _ = weights.quant.broadcast(stored.ndim)
         return np.asarray(stored.view(np.int8) * scales)
     return stored if weights.type == "float32" else dequantize(stored, weights)
+
+
+def _check_bias_scale(bias: Value, wanted: float, output: Value) -> None:
+    """The bias is added to the sums as it is stored. The margin is LiteRT's."""
+    assert bias.quant is not None
+    if abs(bias.quant.scale - wanted) > 0.02 * scale64(output):
+        message = (
+            f"the bias, {bias}, has the scale {bias.quant.scale:g}, but needs the product of the "
+            f"input's and the weights' scales, {wanted:g}"
+        )
+        raise Fault(QUANTIZATION, message, tensor=bias.index, fix="quantize the model again")
 
 
 def require_symmetric(value: Value) -> None:

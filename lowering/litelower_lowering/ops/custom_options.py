@@ -60,7 +60,9 @@ class CustomOptions:
 
     def choice(self, name: str, choices: Collection[str], default: str | None = None) -> str:
         if (text := self.text(name, default)) not in choices:
-            message = f'the option {name} is "{text[:40]}", but must be {" or ".join(choices)}'
+            message = (
+                f'the option {name} is "{text[:40]}", but must be one of: {", ".join(choices)}'
+            )
             raise Fault(CUSTOM_OPTIONS, message)
         return text
 

@@ -75,6 +75,8 @@ class FullyConnected(Contraction):
 
     def rescaler(self, step: Step) -> Callable[[Array], Array]:
         factors = self.factors(step)
+        if step.input(1).tensor.sparsity:
+            return Multiplier.of(factors).scale
         if step.input(1).type == "int16":
             return Multiplier.of(factors).scale_wide
         return lambda sums: round_away(sums * factors)  # LiteRT's reference is in float64 here

@@ -139,7 +139,7 @@ class Softmax(Op):
 class LogSoftmax(Op):
     @classmethod
     def parse(cls, step: Step) -> Self:
-        if step.input().type == step.output.type != "float32":
+        if step.input().type == step.output.type in QUANTIZED:
             require_quantization(step.input())
             require_output_quantization(step, 16, integer_range(step.output.type)[1])
         return cls()
@@ -185,7 +185,7 @@ class L2Normalization(Op):
             raise Fault(
                 OPTION_VALUE, f"the fused activation is {activation.name}, but must be NONE"
             )
-        if step.input().type == step.output.type != "float32":
+        if step.input().type == step.output.type in QUANTIZED:
             require_quantization(step.input())
             require_output_quantization(step, 128, integer_range(step.output.type)[0] + 128)
         return cls()

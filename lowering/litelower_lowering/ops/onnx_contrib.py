@@ -53,7 +53,7 @@ class MaxpoolWithMask(Op):
         extent, size = data.shape[2:], options.integers("kernel_shape")
         strides = options.integers("strides", ()) or (1,) * len(size)
         # This checks the spatial rank and then the kernel's, which all that follows relies on.
-        same = Window.over(extent, size, strides, padding="SAME").padding
+        Window.over(extent, size, strides, padding="SAME")
         mode = options.choice("auto_pad", ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"], "NOTSET")
         pads = options.integers("pads", ()) or (0,) * 2 * len(size)
         if len(pads) != 2 * len(size) or not all(
@@ -64,16 +64,18 @@ class MaxpoolWithMask(Op):
                 f"negative and are smaller than the window {brackets(size)}"
             )
             raise Fault(WINDOW, message)
-        padding = {
-            "NOTSET": list(zip(pads[: len(size)], pads[len(size) :], strict=True)),
-            "VALID": [(0, 0)] * len(size),
-            "SAME_UPPER": list(same),
-            "SAME_LOWER": [(after, before) for before, after in same],
-        }[mode]
+        if mode.startswith("SAME"):
+            # Unlike LiteRT's, this padding is negative where the windows leave elements over.
+            totals = [k - 1 - (n - 1) % s for n, k, s in zip(extent, size, strides, strict=True)]
+            heads = [int((total + (mode == "SAME_LOWER")) / 2) for total in totals]
+            pads = (*heads, *(total - head for total, head in zip(totals, heads, strict=True)))
+        pairs = list(zip(pads[: len(size)], pads[len(size) :], strict=True))
         if mask.shape[2:] != extent or (data.size and not mask.size):
             message = f"the mask, {mask}, must have at least one plane of {brackets(extent)}"
             raise Fault(OPERAND_SHAPE, message, tensor=mask.index)
-        return cls(Window.over(extent, size, strides, padding=padding))
+        return cls(
+            Window.over(extent, size, strides, padding="VALID" if mode == "VALID" else pairs)
+        )
 
     def infer(self, step: Step) -> Sequence[Result]:
         shape = step.input().shape

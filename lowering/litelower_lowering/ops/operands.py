@@ -46,7 +46,9 @@ def finite_option(step: Step, name: str) -> float:
 
 def require_type(role: str, value: Value, types: Collection[str], beside: Value) -> None:
     if value.type not in types:
-        message = f"the {role} is {value}, but beside {beside} it must be {' or '.join(types)}"
+        message = (
+            f"the {role} is {value}, but beside {beside} it must be one of: {', '.join(types)}"
+        )
         raise Fault(OPERAND_TYPE, message, tensor=value.index)
 
 

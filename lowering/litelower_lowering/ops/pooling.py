@@ -127,10 +127,11 @@ def _slide_along(
     combine: np.ufunc,
     neutral: float,
 ) -> Array:
+    x, lead = x[max(-padding[0], 0) :], max(padding[0], 0)  # negative padding crops
     # Cut off the parts of the window that see padding at every position.
     travel = (count - 1) * stride
-    before = min(padding[0], travel)
-    size = min(size - (padding[0] - before), before + len(x))
+    before = min(lead, travel)
+    size = min(size - (lead - before), before + len(x))
     if count == 1:
         return np.asarray(combine.reduce(x[:size], axis=0, keepdims=True, initial=neutral))
     if before or travel + size > len(x):

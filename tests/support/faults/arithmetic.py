@@ -163,6 +163,12 @@ def dense_ragged_input(b):
     b.node("FULLY_CONNECTED", [b.input([2, 5]), ones(b, [3, 4])], [b.output([2, 3])])
 
 
+@fault("quantization")
+def dense_bias_scale(b):
+    inputs = [b.input([1, 4], **INT8), ones(b, [3, 4], **INT8), ones(b, [3], "int32", scale=1)]
+    b.node("FULLY_CONNECTED", inputs, [b.output([1, 3], **INT8)])
+
+
 @fault("operand-shape")
 def matmul_depths_differ(b):
     b.node("BATCH_MATMUL", [b.input([2, 5]), b.input([4, 3])], [b.output([2, 3])])

@@ -44,6 +44,8 @@ def contraction(
         random_values(rng, weight_shape, weight_type),
         random_values(rng, data_shape, type),
     )
+    if weight_type == "float32":  # as in trained layers, whose sums stay near their clamps
+        values /= np.float32(math.sqrt(values.size / channels))
     source, weighting = random_quant(rng, type, 8 * unit), {}
     if weight_type == "uint8":
         weighting = random_quant(rng, "uint8", 2 * unit)
