@@ -32,6 +32,7 @@ WITH_MODEL = [
 
 def seconds(arguments, folder):
     environment = {**os.environ, "LITELOWER_CACHE": str(Path(folder, "kernels"))}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     command = [sys.executable, "-m", "litelower", *arguments]
     start = time.perf_counter()
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)

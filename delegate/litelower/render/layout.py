@@ -12,6 +12,7 @@ from litelower.render.diagram import Diagram
 _POINTS_PER_INCH = 72
 _CHARACTER_WIDTH = 6.7  # of the page's 11 px monospaced font
 _BOX_HEIGHT = 36
+_STRAIGHTENING_BUDGET = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,10 @@ class Layout:
 
 def lay_out(diagram: Diagram) -> Layout:
     graph = pygraphviz.AGraph(directed=True, ranksep=0.28, nodesep=0.25, newrank=True)
-    if len(diagram.boxes) > 400:  # bound the passes that only straighten and untangle
-        graph.graph_attr.update(nslimit=2, nslimit1=2, mclimit=0.3)
+    if (count := len(diagram.boxes)) > 400:
+        # Straightening takes `nslimit` passes for each node, and each pass visits every node.
+        passes = f"{_STRAIGHTENING_BUDGET / count**2:.6f}"
+        graph.graph_attr.update(nslimit=passes, nslimit1=passes, mclimit=0.3)
     graph.node_attr.update(
         shape="box", fixedsize=True, label="", height=_BOX_HEIGHT / _POINTS_PER_INCH
     )
