@@ -37,7 +37,7 @@ def usage() -> np.ndarray:
 
 
 def stays_flat(title: str, count: int, action: Callable[[int], object]) -> bool:
-    for turn in range(max(count // 10, 8)):  # caches and pools fill first
+    for turn in range(max(count // 10, 14)):  # caches and pools fill first
         action(turn)
     before = usage()
     for turn in range(count):
@@ -62,10 +62,10 @@ def main() -> int:
             return litelower.load(path, options.backends, [x.shape], num_threads=2)
 
         def resize(turn: int) -> None:
-            rows = 5 + turn % 4
+            rows = 4 + turn % 7  # more sizes than the interpreter remembers
             interpreter.resize_tensor_input(1, [rows, WIDTH])
             interpreter.allocate_tensors()
-            interpreter.set_tensor(1, x[:rows])
+            interpreter.set_tensor(1, np.ones((rows, WIDTH), np.float32))
             interpreter.invoke()
 
         run = load()

@@ -95,6 +95,14 @@ def test_a_foreign_node_with_strings_and_a_dynamic_output():
         litelower.load(b.build(), fallback=False)
 
 
+def test_float16_layers_run_as_they_do_in_stock_litert():
+    b, x = litelower.Builder(), noise(2, 4).astype(np.float16)
+    inputs = [b.input([2, 4], "float16"), b.constant(noise(3, 4, seed=1), "float16"), None]
+    b.node("FULLY_CONNECTED", inputs, [b.output([2, 3], "float16")], "FullyConnectedOptions")
+    expected = oracle.run_litert(b.build(), [[x]], "xnnpack")[0][0]
+    oracle.assert_matches(litelower.load(b.build())(x)[0], expected, tolerance=1e-2)
+
+
 def test_random_numbers_go_on_from_call_to_call():
     b = litelower.Builder()
     b.node("RANDOM_UNIFORM", [b.constant([4])], [b.output([4])], "RandomOptions", seed=1, seed2=2)
@@ -133,7 +141,7 @@ def test_every_node_that_the_host_lacks_is_named():
 
 
 def test_a_trial_that_dies_is_an_answer_and_the_rest_go_on():
-    sound = small_models.dense(seed=41), True
+    sound = trial.Trial(small_models.dense(), can_run=True)
     deadly = ()  # unpacking it ends the process, as a crashing kernel would
     answers = trial._ask([sound, deadly, sound])
     assert answers == ["", "LiteRT's kernel crashes or hangs on it"]

@@ -153,6 +153,16 @@ def test_resizing(backends):
         assert_same(*(step(interpreter, noise(rows, 5)) for interpreter in pair))
 
 
+def test_going_back_to_a_recent_size_compiles_nothing(caplog):
+    runner = ours.Interpreter(
+        model_content=small_models.dense(open_batch=True)
+    ).get_signature_runner()
+    first = [runner(x=noise(rows, 4)) for rows in (2, 3)]
+    with caplog.at_level("INFO", "litelower"):
+        assert_same([runner(x=noise(rows, 4)) for rows in (2, 3)], first)
+    assert not caplog.records
+
+
 def test_a_broken_resize_names_the_constant_and_can_be_undone():
     interpreter = ours.Interpreter(model_content=small_models.pinned_reshape())
     interpreter.resize_tensor_input(0, [2, 6])

@@ -114,9 +114,14 @@ def test_long_use_stays_flat():
 
 
 def test_a_dataset_spreads_over_dask_processes():
-    import dask.bag
+    import dask
 
-    model, inputs = small_models.dense(), noise(8, 2, 4)
-    bag = dask.bag.from_sequence(inputs, npartitions=2)
-    results = bag.map(litelower.load(model)).compute(scheduler="processes", num_workers=2)
-    oracle.assert_matches(np.array(results), np.array(oracle.run_litert(model, inputs[:, None])))
+    def score(model, batch):
+        return [model(sample) for sample in batch]
+
+    content, inputs = small_models.dense(), noise(8, 2, 4)
+    model = dask.delayed(litelower.load(content), traverse=False)
+    tasks = [dask.delayed(score)(model, batch) for batch in np.array_split(inputs, 2)]
+    results = dask.compute(*tasks, scheduler="processes", num_workers=2)
+    expected = oracle.run_litert(content, inputs[:, None])
+    oracle.assert_matches(np.concatenate(results), np.array(expected))

@@ -33,7 +33,7 @@ def nested_models(model):
 
 
 def assert_predicts_stock(content):
-    prediction = predict_stock(content)
+    prediction = predict_stock(content, try_convert=False)
     try:
         plans = stock_plan(content)
     except (RuntimeError, ValueError) as error:
@@ -109,6 +109,19 @@ def test_every_transpose_into_a_product_is_right(turned):
         oracle.assert_matches(np.array(actual), np.array(expected))
 
 
+@pytest.mark.parametrize(
+    ("op", "neutral"), [("ADD", 0.0), ("SUB", 0.0), ("MUL", 1.0), ("DIV", 1.0)]
+)
+def test_a_neutral_constant_still_adds_its_axes(op, neutral):
+    b, x = litelower.Builder(), noise(2, 2)
+    raised = b.tensor([1, 2, 2])
+    b.node(op, [b.input([2, 2]), b.constant([[[neutral]]])], [raised])
+    b.node("SUM", [raised, b.constant([1])], [b.output([1, 2])], "ReducerOptions")
+    assert predict_stock(b.build(), try_convert=False).warnings
+    (content,) = nested_models(b.build())
+    oracle.assert_matches(oracle.run_litert(content, [[x]], "xnnpack")[0][0], x.sum(0)[None])
+
+
 def large_requantization():
     b = litelower.Builder()
     x, weights = b.input([1, 2], "int8", scale=1), b.constant([[1, -1]], "int8", scale=1)
@@ -135,7 +148,7 @@ def test_what_stock_xnnpack_fails_on_runs_and_is_warned_of(make):
     model, x = make()
     with pytest.raises(RuntimeError):
         oracle.interpreter(model, "xnnpack")
-    assert [finding.node for finding in predict_stock(model).warnings] == [0]
+    assert [finding.node for finding in predict_stock(model, try_convert=False).warnings] == [0]
     oracle.assert_matches(
         litelower.load(model, ["xnnpack"])(x)[0], oracle.run_litert(model, [[x]])[0][0]
     )
@@ -169,5 +182,5 @@ def test_exported_steps_are_static_and_canonical():
 
 
 def test_the_transposed_product_is_warned_of():
-    (warning,) = predict_stock(small_models.transpose_into_product()).warnings
+    (warning,) = predict_stock(small_models.transpose_into_product(), try_convert=False).warnings
     assert (warning.node, warning.op) == (1, "BATCH_MATMUL")

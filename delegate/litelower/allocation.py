@@ -1,15 +1,33 @@
-"""The tensors of one allocated subgraph, by their indices in the file."""
+"""An Interpreter's compiled subgraphs, with their tensors under the indices in the file."""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from litelower.executor import Executor, blank
+from litelower.plan import Plan
 from litelower_lowering.backends.base import BufferedRunner
-from litelower_lowering.runtime import Runner
+from litelower_lowering.runtime import Runner, Runtime
 from litelower_models.graph import Array, Shape
+
+
+class Sizing:
+    """The model at one set of input sizes."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.executor: Executor | None = None
+        self.allocations: dict[int, Allocation] = {}  # by subgraph
+
+    def start(self, threads: int | None, precision: str, state_of: Runtime | None) -> Executor:
+        """Raises ModelError if the model cannot run at these sizes."""
+        if self.executor is None:
+            self.executor = Executor(self.plan, threads, precision, state_of=state_of)
+            weakref.finalize(self, self.executor.release)
+        return self.executor
 
 
 class Allocation:

@@ -6,7 +6,8 @@ import operator
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum
 from typing import Any
 
@@ -14,13 +15,13 @@ import numpy as np
 from ai_edge_litert.interpreter import OpResolverType, load_delegate
 from numpy.typing import ArrayLike
 
-from litelower.allocation import Allocation, reader
+from litelower.allocation import Allocation, Sizing, reader
 from litelower.arguments import conform
-from litelower.executor import Executor
 from litelower.placement import default_order
 from litelower.plan import Plan
 from litelower.report import Report, describe
 from litelower.tensor_details import node_details, tensor_details
+from litelower_lowering.runtime import Runtime
 from litelower_lowering.values import declare
 from litelower_models.diagnostics import Fault, ModelError, brackets
 from litelower_models.graph import Array, Model, Shape, Signature
@@ -28,11 +29,22 @@ from litelower_models.reader import read_model
 
 __all__ = ["Interpreter", "OpResolverType", "SignatureRunner", "load_delegate"]
 
+_SIZINGS_KEPT = 4
+# Faults that no other input size can cure.
+_SIZELESS = ("data-flow", "no-kernel", "quantization", "tensor-declaration", "tensor-index")
 _HOW_TO_RESIZE = "call resize_tensor_input() and allocate_tensors() to run at that size"
 
 
 class InterpreterError(ModelError, RuntimeError):
     """A ModelError where LiteRT raises RuntimeError, so that handlers for either catch it."""
+
+
+@contextmanager
+def _as_runtime_error() -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise InterpreterError(error.diagnostics) from None
 
 
 class Interpreter:
@@ -45,7 +57,6 @@ class Interpreter:
     _ports: dict[int, tuple[Array, np.dtype[Any], Shape]]
     _readers: dict[int, Callable[[], Any]]
     _invoke: Callable[[], object]
-    _release: Callable[[], object]
 
     def __init__(
         self,
@@ -77,15 +88,16 @@ class Interpreter:
         self._preserve_all = experimental_preserve_all_tensors
         self._compress_zero_points = experimental_compress_quantization_zero_points
         self._resizes: dict[int, dict[int, Shape]] = {}
-        self._executor: Executor | None = None
-        self._allocations: dict[int, Allocation] = {}
+        self._sizings: dict[Hashable, Sizing] = {}  # the most recently used last
+        self._runtime: Runtime | None = None
+        self._allocations: dict[int, Allocation] = {}  # those in use, by subgraph
         self._has_allocated = False
         self._stale_inputs: dict[int, dict[int, Array]] = {}
         self._discard_allocations()
-        self._plan: Plan | None = self._make_plan()
         # A model whose sizes are open may be right only once the user has set them.
-        if not _may_need_resizing(self._plan):
-            self._current_executor()
+        if not _may_need_resizing((sizing := self._sizing()).plan):
+            with _as_runtime_error():
+                self._runtime = sizing.start(num_threads, precision, None).runtime
 
     def set_tensor(self, tensor_index: int, value: Any) -> None:
         """Copy `value` into an input or a variable tensor."""
@@ -129,8 +141,8 @@ class Interpreter:
 
     def reset_all_variables(self) -> None:
         """Zero the variable tensors. As in LiteRT, resource variables keep their values."""
-        if self._executor:
-            self._executor.runtime.reset_variable_tensors()
+        if self._runtime:
+            self._runtime.reset_variable_tensors()
 
     def get_input_details(self) -> list[dict[str, Any]]:
         return [self._get_tensor_details(i, 0) for i in self._model.subgraphs[0].inputs]
@@ -170,8 +182,7 @@ class Interpreter:
     @property
     def report(self) -> Report:
         """Where each node runs at the current input sizes."""
-        self._plan = self._plan or self._make_plan()
-        return describe(self._plan)
+        return describe(self._sizing().plan)
 
     # Private in LiteRT too, but its tools and many programs call these three.
 
@@ -199,48 +210,43 @@ class Interpreter:
             shape = self._resizes.get(subgraph_index, {}).get(index, graph.tensors[index].shape)
         return tensor_details(graph, index, shape, compress_zero_points=self._compress_zero_points)
 
-    def _make_plan(self) -> Plan:
-        resizes = {subgraph: dict(shapes) for subgraph, shapes in self._resizes.items()}
-        return Plan(
-            self._model,
-            self._backends,
-            resizes,
-            fallback=self._fallback,
-            preserve_all=self._preserve_all,
+    def _sizing(self) -> Sizing:
+        """The model at the current sizes. Going back to recent ones compiles nothing."""
+        key = frozenset(
+            (subgraph, *entry)
+            for subgraph, sizes in self._resizes.items()
+            for entry in sizes.items()
         )
-
-    def _current_executor(self) -> Executor:
-        self._plan = self._plan or self._make_plan()
-        previous = self._executor
-        if previous is None or previous.plan is not self._plan:
-            try:
-                state_of = previous.runtime if previous else None
-                self._executor = Executor(
-                    self._plan, self._threads, self._precision, state_of=state_of
-                )
-            except ModelError as error:
-                raise InterpreterError(error.diagnostics) from None
-            if previous:
-                self._release()
-            self._release = weakref.finalize(self, self._executor.release)
-        assert self._executor is not None
-        return self._executor
+        sizing = self._sizings.pop(key, None) or Sizing(
+            Plan(
+                self._model,
+                self._backends,
+                {subgraph: dict(sizes) for subgraph, sizes in self._resizes.items()},
+                fallback=self._fallback,
+                preserve_all=self._preserve_all,
+            )
+        )
+        # A resize may replace the arrays that hold state, to which older runners would cling.
+        others = 0 if sizing.plan.is_stateful else _SIZINGS_KEPT - 1
+        while len(self._sizings) > others:
+            del self._sizings[next(iter(self._sizings))]
+        self._sizings[key] = sizing
+        return sizing
 
     def _allocate(self, subgraph: int) -> Allocation:
         if subgraph in self._allocations:
             return self._allocations[subgraph]
-        try:
-            allocation = Allocation(self._current_executor(), subgraph)
-        except ModelError as error:
-            raise InterpreterError(error.diagnostics) from None
+        with _as_runtime_error():
+            sizing = self._sizing()
+            executor = sizing.start(self._threads, self._precision, self._runtime)
+            self._runtime = executor.runtime
+            allocation = sizing.allocations.get(subgraph) or Allocation(executor, subgraph)
+        sizing.allocations[subgraph] = allocation
         self._allocations[subgraph] = allocation
-        earlier = self._stale_inputs.pop(subgraph, {})
-        for index, array in allocation.inputs.items():
-            if index in earlier and earlier[index].shape == array.shape:
-                array[...] = earlier[index]
-            elif (
-                index in earlier
-            ):  # LiteRT restarts a subgraph's recurrent state when it is resized
+        for index, earlier in self._stale_inputs.pop(subgraph, {}).items():
+            if earlier.shape == allocation.inputs[index].shape:
+                allocation.inputs[index][...] = earlier
+            else:  # as in LiteRT, a resize restarts recurrent state
                 self.reset_all_variables()
         if subgraph == 0:
             self._ports = {
@@ -270,7 +276,6 @@ class Interpreter:
         if shape != current:
             self._resizes.setdefault(subgraph, {})[index] = shape
             self._has_allocated &= subgraph != 0
-            self._plan = None
             self._discard_allocations()
 
     def _discard_allocations(self) -> None:
@@ -397,21 +402,9 @@ def _backends_for(resolver: Enum) -> Sequence[str] | None:
 def _may_need_resizing(plan: Plan) -> bool:
     """Whether the model has faults that other input sizes could cure."""
     inputs = (value.tensor for graph in plan.entries.values() for value in graph.inputs)
-    errors = plan.errors()
+    errors = [error for graph in plan.graphs for error in graph.errors()]
     return (
         any(-1 in (tensor.shape_signature or ()) for tensor in inputs)
         and bool(errors)
         and all(error.node is not None and error.code not in _SIZELESS for error in errors)
     )
-
-
-_SIZELESS = frozenset(
-    {
-        "data-flow",
-        "no-kernel",
-        "not-delegated",
-        "tensor-declaration",
-        "tensor-index",
-        "quantization",
-    }
-)

@@ -41,17 +41,19 @@ class StockReport:
     partitions: int  # XNNPACK's, over all subgraphs
     left_out: tuple[StockFinding, ...]  # the nodes that LiteRT's own kernels run
     warnings: tuple[StockFinding, ...]  # the nodes that stock LiteRT fails on or gets wrong
-    # After `litelower convert`; None where it cannot convert the model.
+    # After `litelower convert`; None where it cannot convert the model, or was not tried.
     converted_partitions: int | None = None
     converted_left_out: int | None = None
 
 
-def predict_stock(model: ModelSource) -> StockReport:
+def predict_stock(model: ModelSource, *, try_convert: bool = True) -> StockReport:
     """Which nodes of the unmodified file XNNPACK leaves out and why, and what `convert` cures."""
-    from litelower_lowering.conversion import rewrite_model
-
     parsed = read_model(model, mapped=True)
     report = _predict(parsed)
+    if not try_convert:
+        return report
+    from litelower_lowering.conversion import rewrite_model
+
     try:
         converted = rewrite_model(parsed).model
     except ModelError:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from litelower_lowering.backends.host import tables
-from litelower_lowering.backends.host.trial import try_models
+from litelower_lowering.backends.host.trial import Trial, try_models
 from litelower_lowering.backends.host.trust import CUSTOM_KERNELS
 from litelower_lowering.backends.litert import LITERT_ERRORS, Session, host_failure
 from litelower_lowering.export import canonical, export_specs
@@ -23,30 +23,36 @@ NO_KERNEL = Code(
     "nothing can run the model. Flex operators need TensorFlow, and custom ones their own library.",
 )
 
+_ATTENTION = "odml.scaled_dot_product_attention"
+_LARGEST_TRIAL_BYTES = 2**28
 _STATE_TYPES = ("resource", "variant")
 
 
 def why_not_runnable(steps: Sequence[Step]) -> dict[Step, str]:
     """The nodes that the host lacks, refuses or crashes on, each with the reason."""
     reasons: dict[Step, str] = {}
-    models: dict[Step, bytes] = {}
+    trials: dict[Step, Trial] = {}
     for step in steps:
         try:
             if tables.is_table_node(step):
                 tables.check(step)
-            elif step.node.is_custom and step.name not in CUSTOM_KERNELS:
+            elif step.node.is_custom and step.name not in (*CUSTOM_KERNELS, _ATTENTION):
                 raise ValueError(f"LiteRT has no kernel for the custom operator {step.name}")
             else:
-                models[step] = write_model(_export(step))
+                size = sum(value.nbytes for value in (*_inputs(step), *step.outputs))
+                can_run = size < _LARGEST_TRIAL_BYTES and not any(v.dynamic for v in step.operands)
+                trials[step] = Trial(write_model(_export(step)), can_run, _needs_xnnpack(step))
         except ModelError as error:
             reasons[step] = error.diagnostics[0].message
         except ValueError as error:
             reasons[step] = str(error)
-    trials = [(model, not any(v.dynamic for v in step.operands)) for step, model in models.items()]
-    for step, problem in zip(models, try_models(trials), strict=True):
-        if problem:
-            reasons[step] = problem
-    return reasons
+    problems = zip(trials, try_models(list(trials.values())), strict=True)
+    return reasons | {step: problem for step, problem in problems if problem}
+
+
+def _needs_xnnpack(step: Step) -> bool:
+    """Stock LiteRT has most float16 arithmetic, and fused attention, only through XNNPACK."""
+    return step.name == _ATTENTION or any(value.type == "float16" for value in step.outputs)
 
 
 def foreign_runner(step: Step) -> Task:
@@ -58,7 +64,7 @@ def foreign_runner(step: Step) -> Task:
         nonlocal session
         try:
             # Opened here, as the declared shapes of dynamic inputs may not be accepted.
-            session = session or Session(content, allocate=False)
+            session = session or Session(content, xnnpack=_needs_xnnpack(step), allocate=False)
             read = [*session.outputs, *(session.inputs[position] for position in variables)]
             results = session.run(dict(zip(session.inputs, arrays, strict=True)), read)
         except LITERT_ERRORS as error:

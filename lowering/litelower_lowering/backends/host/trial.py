@@ -11,23 +11,28 @@ import re
 import subprocess
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from litelower_lowering.backends.litert import LITERT_ERRORS, Session
 
-# A model, and whether its declared input shapes are the real ones.
-Trial = tuple[bytes, bool]
+
+class Trial(NamedTuple):
+    content: bytes
+    can_run: bool  # its declared input shapes are the real ones, and small enough to try
+    xnnpack: bool = False
+
 
 _SECONDS_PER_TRIAL = 20
 _MOST_REMEMBERED = 4096
 _ANSWER = "answer "  # LiteRT's kernels may print too
-_answers: dict[tuple[bytes, bool], str] = {}
+_answers: dict[Trial, str] = {}
 
 
 def try_models(trials: Sequence[Trial]) -> list[str]:
     """For each model, why LiteRT cannot run it, or an empty string."""
-    keys = [(hashlib.sha256(content).digest(), is_static) for content, is_static in trials]
+    keys = [trial._replace(content=hashlib.sha256(trial.content).digest()) for trial in trials]
     answers = {key: answer for key in keys if (answer := _answers.get(key)) is not None}
     pending = {key: trial for key, trial in zip(keys, trials, strict=True) if key not in answers}
     while pending:
@@ -59,19 +64,19 @@ def serve() -> None:
     import ai_edge_litert.interpreter  # noqa: F401  (failing to load is not a crash of a kernel)
 
     print(_ANSWER + "null", flush=True)
-    for content, is_static in pickle.load(sys.stdin.buffer):
+    for trial in pickle.load(sys.stdin.buffer):
         faulthandler.dump_traceback_later(_SECONDS_PER_TRIAL, exit=True)
-        print(f"\n{_ANSWER}{json.dumps(_try(content, is_static))}", flush=True)
+        print(f"\n{_ANSWER}{json.dumps(_try(*trial))}", flush=True)
 
 
-def _try(content: bytes, is_static: bool) -> str:
+def _try(content: bytes, can_run: bool, xnnpack: bool) -> str:
     try:
-        session = Session(content, allocate=is_static)
+        session = Session(content, xnnpack=xnnpack, allocate=can_run)
     except LITERT_ERRORS as error:
         if "Didn't find op" in str(error):
             return "LiteRT has no kernel for this operator or this version of it"
         return f"LiteRT's kernel refuses it: {_essence(error)}"
-    if not is_static:
+    if not can_run:
         return ""
     inputs = {}
     for tensor in session.inputs:

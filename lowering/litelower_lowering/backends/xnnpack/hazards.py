@@ -29,6 +29,7 @@ _MOVES = frozenset(
         "RESIZE_BILINEAR", "SLICE", "SPACE_TO_DEPTH", "SPLIT", "STRIDED_SLICE", "TRANSPOSE",
     }
 )  # fmt: skip
+_NEUTRAL = {"ADD": 0, "SUB": 0, "MUL": 1, "DIV": 1}
 _VIEWS = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE"})
 _LARGEST_REQUANTIZATION = 256
 _MOST_OPTION_DIMENSIONS = 8
@@ -74,6 +75,11 @@ def _hazards(spec: Spec, producers: Producers) -> Iterator[str]:
         yield f"{_FAILS}, as its input and its output are quantized differently"
     if spec.op in ("MaxPoolingWithArgmax2D", "MaxUnpooling2D") and rules.pool_activation(spec):
         yield f"XNNPACK ignores the activation of {spec.op}"
+    if spec.op in _NEUTRAL:
+        data, other = sorted(spec.operands, key=lambda value: value.rank)
+        is_scalar = other.is_constant and other.size == 1 and other.type == "float32"
+        if data.rank < other.rank and is_scalar and other.array.item() == _NEUTRAL[spec.op]:
+            yield f"XNNPACK drops the node as a no-op, and so loses the axes that {other} adds"
     if spec.op == "BATCH_MATMUL":
         left, right = (_transposes(value.index, producers) for value in spec.operands)
         if left & right:

@@ -67,6 +67,18 @@ def _sorted_axes(step: Step) -> list[Spec]:
     return [replace(canonical(step), inputs=(data, indices(axes)))]
 
 
+@_rewrites("ADD", "SUB", "MUL", "DIV")
+def _at_full_rank(step: Step) -> list[Spec]:
+    """XNNPACK drops x + 0 and x * 1, and with them the axes that the constant adds."""
+    spec, rank = canonical(step), step.output.rank
+    for position, value in enumerate(step.operands):
+        if value.rank < rank and not value.is_constant and step.input(1 - position).is_constant:
+            raised = _like(value, (1,) * (rank - value.rank) + value.shape)
+            inputs = tuple(raised if each is value else each for each in spec.inputs)
+            return [reshape(value, raised), replace(spec, inputs=inputs)]
+    return [spec]
+
+
 def _slice(data: Value, starts: Sequence[int], counts: Shape, output: Value) -> list[Spec]:
     if counts == data.shape:
         return [reshape(data, output)]
