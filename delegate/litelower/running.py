@@ -93,8 +93,10 @@ def run_files(
     files = find_files([paths] if isinstance(paths, str | os.PathLike) else paths)
     label_file = None if labels is None else Path(labels).read_bytes()
     backends = backends_for(len(files)) if backends is None else backends
-    loaded = load(parsed, backends, input_shapes, num_threads, fallback)
     subgraph = next((s.subgraph for s in parsed.signatures if s.key == signature), 0)
+    if subgraph and input_shapes:
+        raise ValueError(f"input shapes resize only the main subgraph, not {signature!r}")
+    loaded = load(parsed, backends, input_shapes, num_threads, fallback)
     if signature is not None:
         loaded = loaded.signature(signature)
     graph = loaded.executor.plan.entries[subgraph]

@@ -50,6 +50,16 @@ def test_strict_fails_only_on_leftovers(mixed):
     assert "no back end takes 1 node: 3" in result.stderr
 
 
+def test_stock(mixed):
+    result = litelower("inspect", mixed, "--stock")
+    assert result.exit_code == 0
+    assert "RANDOM_UNIFORM" in result.stdout
+    data = json.loads(litelower("inspect", mixed, "--stock", "--format", "json").stdout)
+    assert 3 in [finding["node"] for finding in data["left_out"]]
+    assert litelower("inspect", mixed, "--stock", "--strict").exit_code == 1
+    assert "error[reshape-target]" in litelower("inspect", "broken.tflite", "--stock").stderr
+
+
 def test_a_warning_about_many_nodes_is_told_once(demo):
     b = Builder()
     x = b.tensor([-1, -1])
@@ -76,6 +86,7 @@ def test_input_shape(demo, shape):
     ("arguments", "message"),
     [
         (["missing.tflite"], "missing.tflite: No such file"),
+        (["digits.tflite", "--stock", "--format", "dot"], "the file as it is"),
         (["."], "Is a directory"),
         (["labels.txt"], "not-tflite"),
         (["digits.tflite", "--backends", "gpu"], "unknown back end 'gpu'"),

@@ -48,6 +48,18 @@ def test_several_inputs_and_outputs(subtraction, files):
         assert {name: x.tolist() for name, x in saved.items()} == {"gap": [4, 5], "file": [-5, -7]}
 
 
+def test_a_signature_is_called(demo):
+    first = Builder()
+    for b, op in ((first, "ABS"), (first.subgraph(), "NEG")):
+        b.node(op, [b.input([2], name="x")], [b.output([2], name="y")])
+        b.signature(op.lower())
+    np.save("x.npy", [5.0, -7.0])
+    (result,) = running.run_files(first.build(), "x.npy", signature="neg")
+    assert result.outputs["y"].tolist() == [-5, 7]
+    with pytest.raises(ValueError, match="only the main subgraph"):
+        running.run_files(first.build(), signature="neg", input_shapes=[[3]])
+
+
 def test_random_input_follows_the_seed(demo):
     first, again, other = (predictions("digits.tflite", "--seed", seed) for seed in (1, 1, 2))
     assert first == again != other

@@ -33,6 +33,9 @@ def inspect(
     strict: Annotated[
         bool, typer.Option("--strict", help="Fail if any node is dynamic or left to the host.")
     ] = False,
+    stock: Annotated[
+        bool, typer.Option("--stock", help="Tell what stock LiteRT's XNNPACK leaves out, and why.")
+    ] = False,
     format: Annotated[
         ReportFormat, typer.Option("--format", help="html is one offline page; dot is Graphviz.")
     ] = ReportFormat.text,
@@ -47,6 +50,11 @@ def inspect(
     from litelower.render import words
     from litelower.render.text import to_text
 
+    if stock:
+        if backends is not None or input_shape or format in (ReportFormat.html, ReportFormat.dot):
+            fail("--stock is about the file as it is: no --backends, --input-shape, html or dot")
+        _inspect_stock(model, strict, format, output)
+        return
     shapes = parse_input_shapes(input_shape)
     report = litelower.inspect(model, parse_backends(backends), shapes, fallback=not strict)
     match format:
@@ -67,3 +75,25 @@ def inspect(
     if strict and (left := [n for n in report.nodes if n.status in ("unsupported", "dynamic")]):
         count = words.counted(len(left), "node")
         fail(f"--strict: no back end takes {count}: {words.node_spans(left)}", FAILED)
+
+
+def _inspect_stock(model: Path, strict: bool, format: ReportFormat, output: Path | None) -> None:
+    from dataclasses import asdict
+
+    import litelower
+    from litelower.cli.output import deliver, json_text, rendered
+    from litelower.report import FORMAT_VERSION
+    from litelower.stock import predict_stock
+    from litelower.stock_text import render_stock
+
+    prediction = predict_stock(model)
+    if format is ReportFormat.json:
+        content = json_text({"format_version": FORMAT_VERSION, **asdict(prediction)})
+    else:
+        content = rendered(render_stock(prediction), is_plain=output is not None)
+    deliver(content, output, inputs=[model])
+    findings = litelower.inspect(model, ["numpy"]).diagnostics
+    if errors := [finding for finding in findings if finding.severity == "error"]:
+        raise litelower.ModelError(errors)
+    if strict and (prediction.left_out or prediction.warnings):
+        fail("--strict: stock XNNPACK leaves out nodes, or gets them wrong", FAILED)
