@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
 
 from litelower_lowering import limits
 from litelower_lowering.folding import ORDINARY_GROWTH
 from litelower_lowering.steps import Graph, Step
 from litelower_lowering.values import Value
 from litelower_models.diagnostics import Diagnostic
+from litelower_models.graph import Model
 
 
 def check_planned_memory(
@@ -18,11 +20,12 @@ def check_planned_memory(
 ) -> list[Diagnostic]:
     """An error for the first of `entries` that is over the limit, or over `available` bytes."""
     limit = min(limits.LARGEST_PLANNED_BYTES, available or limits.LARGEST_PLANNED_BYTES)
+    stored = cache(Model.stored_bytes)
     for graph in entries:
         if not graph.is_sound:
             continue
         peak, step = _peak(graph)
-        if (needed := peak + _resident(graph)) > limit:
+        if (needed := peak + _resident(graph, stored)) > limit:
             bound = "the limit is" if limit != available else "this process can have"
             message = f"the model needs {needed} bytes of tensors at once, and {bound} {limit}"
             finding = limits.LIMIT_EXCEEDED(message, fix="use smaller inputs or a smaller batch")
@@ -62,12 +65,12 @@ def _peak(graph: Graph) -> tuple[int, Step | None]:
     return peak, fullest
 
 
-def _resident(graph: Graph) -> int:
+def _resident(graph: Graph, stored: Callable[[Model], int]) -> int:
     """The bytes of state, and of constants beyond what the file's own weights account for."""
     running = [step for step in graph.all_steps() if step.verdict != "folded"]
     used = {value for step in running for value in step.operands}.union(graph.outputs)
     # A constant that is passed to a subgraph has another value there, but the same source.
     constants = {id(value.source): value.nbytes for value in used if value.is_constant}
-    stored = graph.steps[0].analysis.model.stored_bytes() if graph.steps else 0
-    excess = max(sum(constants.values()) - ORDINARY_GROWTH * stored, 0)
+    weights = ORDINARY_GROWTH * stored(graph.steps[0].analysis.model) if graph.steps else 0
+    excess = max(sum(constants.values()) - weights, 0)
     return excess + sum(value.nbytes for value in used if value.is_variable)

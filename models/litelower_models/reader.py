@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from litelower_models import schema
+from litelower_models.calls import LIMIT_EXCEEDED, check_calls, check_node_count
 from litelower_models.diagnostics import Code, ModelError
 from litelower_models.flatbuffer import DamagedError, Flatbuffer, Table
 from litelower_models.graph import (
@@ -38,14 +39,6 @@ DAMAGED_FILE = Code(
     "The file starts like a .tflite model, but its tables cannot be followed. Most often a "
     "download or a copy was cut short.",
 )
-LIMIT_EXCEEDED = Code(
-    "limit-exceeded",
-    "error",
-    "The model asks for more nodes, dimensions, nesting or memory than litelower allows. The "
-    "limits are far above what real models need, so a size or an option is probably corrupt.",
-)
-
-MOST_NODES = 250_000  # a subgraph counts once for each node that calls it
 
 _HEAD = 256
 _FOREIGN: tuple[tuple[Callable[[bytes], bool], str], ...] = (
@@ -127,9 +120,7 @@ class _Reader:
         self._view = view
         self._file = Flatbuffer(view)
         self._root = self._file.root()
-        if (count := sum(graph.length(3) for graph in self._root.tables(2))) > MOST_NODES:
-            message = f"the model has {count} nodes, and the limit is {MOST_NODES}"
-            raise ModelError([LIMIT_EXCEEDED(message)])
+        check_node_count(sum(graph.length(3) for graph in self._root.tables(2)))
         self._buffers = [self._buffer(table) for table in self._root.tables(4)]
         self._opcodes = [_opcode(table) for table in self._root.tables(1)]
 
@@ -147,7 +138,8 @@ class _Reader:
             and (data := self._buffers[index]) is not None
         }
         signatures = [_signature(table) for table in root.tables(7)]
-        return Model(subgraphs, signatures, metadata, root.text(3), self._view)
+        check_calls(model := Model(subgraphs, signatures, metadata, root.text(3), self._view))
+        return model
 
     def _stored_outside(self, offset: int, size: int) -> Array:
         if offset + size > len(self._view):

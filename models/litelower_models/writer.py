@@ -30,12 +30,17 @@ _SPARSE_VECTORS = {"int32": "Int32Vector", "uint16": "Uint16Vector", "uint8": "U
 
 def write_model(model: Model, *, buffers_by_offset: bool = False) -> bytes:
     """The file's bytes. Buffers follow the flatbuffer when asked, or when they cannot fit in it."""
+    return b"".join(model_pieces(model, buffers_by_offset=buffers_by_offset))
+
+
+def model_pieces(model: Model, *, buffers_by_offset: bool = False) -> list[bytes | memoryview]:
+    """`write_model` in parts. A buffer that follows the flatbuffer is a view, and is not read."""
     writer = _Writer()
     root = writer.model(model)
     total = sum(data.size for data in writer.buffers)
     if not buffers_by_offset and total < _LARGEST_INLINE:
         root.buffers += [_InlineBuffer(data) for data in writer.buffers]
-        return _finish(root, total)
+        return [_finish(root, total)]
     stored = [_generated.BufferT(offset=1, size=data.size) for data in writer.buffers]
     root.buffers += stored
     end = len(_finish(root, 0))  # the real offsets take the same room as the placeholders
@@ -45,7 +50,7 @@ def write_model(model: Model, *, buffers_by_offset: bool = False) -> bytes:
         buffer.offset = end + gap
         pieces += [bytes(gap), data.data]
         end += gap + data.size
-    return b"".join([_finish(root, 0), *pieces])
+    return [_finish(root, 0), *pieces]
 
 
 def _finish(root: Any, size_hint: int) -> bytes:
