@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from litelower.comparison import compare as compare
+    from litelower.converter import convert as convert
     from litelower.inputs import random_inputs as random_inputs
     from litelower.interpreter import Interpreter as Interpreter
     from litelower.interpreter import OpResolverType as OpResolverType
@@ -38,7 +39,11 @@ _HOMES = {
     "Preprocessing": "litelower.media.samples",
     "Report": "litelower.report",
     "compare": "litelower.comparison",
+<<<<<<< HEAD
     "check_baseline": "litelower.regression.baseline",
+=======
+    "convert": "litelower.converter",
+>>>>>>> edf58e3 (Add convert)
     "inspect": "litelower.report",
     "load": "litelower.loading",
     "load_delegate": "litelower.interpreter",

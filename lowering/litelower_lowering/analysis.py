@@ -314,8 +314,8 @@ def _blame_resize(step: Step, finding: Diagnostic) -> Diagnostic:
     pins = [value for value in step.operands if value.is_constant and not value.resized]
     pins = pins or [value for value in step.operands if value.is_variable]
     if not pins:
-        holder = "this node's options" if step.name == "RESHAPE" else "another input"
-        return replace(finding, fix=f"an input was resized, but {holder} keep the old size")
+        holder = "this node's options keep" if step.name == "RESHAPE" else "another input keeps"
+        return replace(finding, fix=f"an input was resized, but {holder} the old size")
     pin = pins[0]
     is_target = pin.is_constant and pin.type.startswith("int") and pin.rank == 1 and not pin.quant
     holds = f"holds {brackets(pin.ints())}" if is_target else f"has the shape {brackets(pin.shape)}"

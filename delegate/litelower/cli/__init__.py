@@ -22,6 +22,7 @@ COMMANDS = (
     "explain",
     "compare",
     "regress",
+    "convert",
     # one name a line, in the order of `--help`
 )
 

@@ -128,7 +128,7 @@ class _EitherKernel(Op):
     """One opcode stands for two operators, and an option tells which."""
 
     @classmethod
-    def parse(cls, step: Step) -> Op:  # type: ignore[override]
+    def parse(cls, step: Step) -> Op:
         if step.options["kernel_type"] != _BASIC_KERNEL:
             expect(step, 0, step.input().shape, ("float32", "int8"))
             return Lstm.parse(step)

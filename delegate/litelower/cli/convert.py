@@ -1,0 +1,78 @@
+"""`litelower convert`."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from litelower.cli import options
+
+
+class Quantize(StrEnum):
+    none = "none"
+    float16 = "float16"
+    dynamic = "dynamic"
+    int8 = "int8"
+
+
+def convert(
+    source: Annotated[
+        Path,
+        typer.Argument(metavar="SOURCE", help="A .tflite, .keras or .h5 file, or a SavedModel."),
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="OUT.tflite", help="The file to write.")
+    ],
+    input_shape: options.InputShapeOption = None,
+    batch: Annotated[
+        int | None, typer.Option("--batch", min=1, metavar="N", help="Fix the batch at this size.")
+    ] = None,
+    quantize: Annotated[
+        Quantize, typer.Option("--quantize", help="For a Keras file or a SavedModel.")
+    ] = Quantize.none,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(
+            "--calibration",
+            metavar="PATH",
+            help="Typical inputs, which int8 needs: an .npy or .npz file with samples along the "
+            "first axis, or a folder of pictures, sounds or arrays.",
+        ),
+    ] = None,
+    mean: options.MeanOption = None,
+    std: options.StdOption = None,
+    bgr: options.BgrOption = False,
+    sample_rate: options.SampleRateOption = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option("--tolerance", min=0, metavar="X", help="The largest relative RMS error."),
+    ] = None,
+    no_check: Annotated[
+        bool, typer.Option("--no-check", help="Validate, but do not compare outputs.")
+    ] = False,
+    every: Annotated[bool, typer.Option("--all", help="List each change by itself.")] = False,
+    format: options.FormatOption = options.Format.text,
+) -> None:
+    """Write a checked .tflite file from Keras, a SavedModel or .tflite."""
+    from litelower import converter
+    from litelower.cli.output import remark, show, show_json
+    from litelower.render.conversion import conversion_text
+
+    result = converter.convert(
+        source,
+        output,
+        input_shapes=options.parse_input_shapes(input_shape),
+        batch=batch,
+        quantize=quantize.value,
+        calibration=calibration,
+        preprocessing=options.parse_preprocessing(mean, std, bgr, sample_rate),
+        tolerance=tolerance,
+        check=not no_check,
+        progress=remark if sys.stderr.isatty() else lambda stage: None,
+    )
+    if format is options.Format.json:
+        show_json(result.as_dict())
+    else:
+        show(*conversion_text(result, str(output), every=every))

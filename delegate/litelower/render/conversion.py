@@ -1,0 +1,56 @@
+"""What `convert` did, for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from litelower.converter import Conversion
+from litelower.render.terminal import heading, indented, table
+from litelower_lowering.conversion import Change
+from litelower_models.diagnostics import printable
+
+_MEASURES = ("bytes", "nodes", "XNNPACK partitions", "nodes outside XNNPACK")
+_MOST_LISTED = 4
+
+
+def conversion_text(result: Conversion, name: str, *, every: bool) -> Iterator[RenderableType]:
+    yield Text.assemble("wrote ", (printable(name), "bold"))
+    figures = zip(_MEASURES, astuple(result.before), astuple(result.after), strict=True)
+    rows = [(measure, f"{before:,}", f"{after:,}") for measure, before, after in figures]
+    yield indented(table(("", ">before", ">after"), rows))
+    yield heading("Changes" if result.changes else "Nothing needed to change")
+    if result.changes:
+        yield indented(table(("kind", "where", "what"), _rows(result.changes, every)))
+    yield heading("Outputs against the source" if result.differences else "Outputs are unchecked")
+    if result.differences:
+        errors = [
+            (
+                d.name,
+                f"{d.relative_rms:.2g}",
+                f"{d.largest:.3g}",
+                "flat, so it proves little" * d.is_flat,
+            )
+            for d in result.differences
+        ]
+        yield indented(table(("output", ">relative RMS", ">largest", ""), errors))
+    if result.stock_refusal:
+        message = f"stock LiteRT cannot load the result: {printable(result.stock_refusal)}"
+        yield Text.assemble("\n", ("warning", "bold yellow"), ": ", message)
+
+
+def _rows(changes: Sequence[Change], every: bool) -> Iterator[tuple[str, str, str]]:
+    """Changes of one kind to one operator share a row if there are many."""
+    groups: dict[tuple[str, int, str | None], list[Change]] = {}
+    for change in changes:
+        groups.setdefault((change.kind, change.subgraph, change.op), []).append(change)
+    for (kind, subgraph, op), group in groups.items():
+        prefix = f"subgraph {subgraph} " if subgraph else ""
+        is_short = every or len(group) <= _MOST_LISTED
+        for change in sorted(group, key=lambda c: c.node or 0)[: None if is_short else 1]:
+            more = "" if is_short else f" (and {len(group) - 1} more; see --all)"
+            node = "" if op is None else f"node {change.node} {op}"
+            yield kind, prefix + node, change.message + more
