@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from litelower.loading import load as load
     from litelower.media.samples import Preprocessing as Preprocessing
     from litelower.plugin import Delegate as Delegate
-    from litelower.render.dot import to_dot as to_dot
-    from litelower.render.html import to_html as to_html
     from litelower.regression import regress as regress
     from litelower.regression.baseline import check_baseline as check_baseline
+    from litelower.render.dot import to_dot as to_dot
+    from litelower.render.html import to_html as to_html
     from litelower.report import Report as Report
     from litelower.report import inspect as inspect
     from litelower.running import run_files as run_files
@@ -39,11 +39,8 @@ _HOMES = {
     "Preprocessing": "litelower.media.samples",
     "Report": "litelower.report",
     "compare": "litelower.comparison",
-<<<<<<< HEAD
     "check_baseline": "litelower.regression.baseline",
-=======
     "convert": "litelower.converter",
->>>>>>> edf58e3 (Add convert)
     "inspect": "litelower.report",
     "load": "litelower.loading",
     "load_delegate": "litelower.interpreter",
