@@ -58,6 +58,13 @@ def test_a_division_that_would_kill_the_host_stays_with_its_definition():
     assert homes(b.build(), []) == [("unsupported", "numpy")]
 
 
+@pytest.mark.parametrize("backends", [["xnnpack"], []], ids=str)
+def test_an_int64_permutation_is_not_misread(backends):
+    b, x = litelower.Builder(), noise(2, 2, 2)
+    b.node("TRANSPOSE", [b.input(x.shape), b.constant([1, 0, 2], "int64")], [b.output(x.shape)])
+    oracle.assert_matches(litelower.load(b.build(), backends)(x)[0], x.transpose(1, 0, 2))
+
+
 def test_a_node_that_litert_refuses_at_load_runs_by_its_definition():
     b = litelower.Builder()
     negated, summed = b.tensor([3]), b.tensor([3])

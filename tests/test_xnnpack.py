@@ -48,7 +48,7 @@ def assert_predicts_stock(content):
 @pytest.mark.parametrize("op", sorted(XnnpackBackend.operators() & GENERATORS.keys()))
 def test_xnnpack_agrees_on_generated_nodes(op):
     taken = 0
-    for case in (case for seed in range(8) for case in cases(op, seed)):
+    for case in (case for seed in range(24) for case in cases(op, seed)):
         assert_predicts_stock(case.model)
         for content in nested_models(case.model):
             assert not left_out(stock_plan(content)[0])

@@ -163,6 +163,10 @@ class _Subgraph:
         if self._expands_weights(spec):
             self._expanded[node.outputs[0]] = position
             spec.outputs[0].source = spec.input().source
+            if node.outputs[0] in self._graph.outputs:
+                self.warnings[position] = (
+                    "XNNPACK takes it for weights, and never writes the output"
+                )
         elif reason := self._declined(spec):
             self.reasons[position] = reason
             for producer in (self._expanded[i] for i in node.inputs if i in self._expanded):
@@ -189,6 +193,10 @@ class _Subgraph:
             return None
         if spec.op == "FULLY_CONNECTED" and spec.input(1).tensor.sparsity:
             return "XNNPACK takes sparse weights only through a DENSIFY node"
+        for value in (*spec.operands, *spec.outputs):
+            declared = value.tensor.quantization
+            if value.quant and not value.is_constant and declared and declared.axis:
+                return f"XNNPACK needs the quantized dimension 0 on {value}, not {declared.axis}"
         if spec.op not in _ACCESSES:
             return rules.declined(spec)
         content = spec.outputs[0] if spec.op == "READ_VARIABLE" else spec.input(1)

@@ -13,6 +13,7 @@ from litelower_lowering.analysis import SUBGRAPH_CALL
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Quant, Value
 from litelower_models import schema, storage
+from litelower_models.calls import called_subgraphs
 from litelower_models.diagnostics import ModelError
 from litelower_models.graph import (
     ABSENT,
@@ -135,15 +136,6 @@ def export_specs(
     graph.nodes = [exporter.node(spec) for spec in specs]
     graph.outputs = exporter.tensors(outputs)
     return exporter.model
-
-
-def called_subgraphs(options: Options | None) -> dict[str, int | tuple[int, ...]]:
-    """The fields of a node's options that name subgraphs."""
-    return {
-        field: value
-        for field, value in (options.fields.items() if options else ())
-        if field.endswith(("subgraph", "subgraph_index", "subgraph_indices")) and value is not None
-    }
 
 
 class _Exporter:

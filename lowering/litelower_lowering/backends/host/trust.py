@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from litelower_lowering.definition import COMMON
 from litelower_lowering.steps import Step
+from litelower_lowering.validation import paired
 
 CUSTOM_KERNELS = frozenset(
     {
@@ -50,6 +51,7 @@ def is_trusted(step: Step) -> bool:
         and all(v.type in _TYPES and v.size and v.rank <= highest_rank for v in values)
         and not any(value.quant and value.quant.block for value in values)
         and not _may_trap(step)
+        and not _has_wide_parameters(step)
         and not _strays(step)
     )
 
@@ -71,6 +73,14 @@ def _strays(step: Step) -> bool:
     if step.name in ("LOGISTIC", "TANH"):
         return step.output.type == "int16"
     return step.name == "REDUCE_PROD" and step.output.quant is not None
+
+
+def _has_wide_parameters(step: Step) -> bool:
+    """Several kernels read axes and sizes as int32 without looking at their type."""
+    return step.name != "RESHAPE" and any(  # its target is always written as int32
+        value is not None and value.type == "int64" and operand.static
+        for operand, value in paired(step)
+    )
 
 
 def _may_trap(step: Step) -> bool:

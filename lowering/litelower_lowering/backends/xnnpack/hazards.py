@@ -33,12 +33,24 @@ _NEUTRAL = {"ADD": 0, "SUB": 0, "MUL": 1, "DIV": 1}
 _VIEWS = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE"})
 _LARGEST_REQUANTIZATION = 256
 _MOST_OPTION_DIMENSIONS = 8
+_RESIZE_GRID = 1024  # the reference rounds its stride to ten fractional bits
 _SMALLEST_NORMAL = np.finfo(np.float32).tiny
 
 
 def hazard(spec: Spec, producers: Producers) -> str | None:
     """What goes wrong with a node that the rules let XNNPACK claim."""
     return next(_hazards(spec, producers), None)
+
+
+def inexactness(spec: Spec) -> str | None:
+    """Where XNNPACK is sound, but more than one step from the reference that we promise."""
+    if spec.op != "RESIZE_BILINEAR" or spec.input().type != "int8":
+        return None
+    for given, wanted in zip(spec.input().shape[1:3], spec.outputs[0].shape[1:3], strict=True):
+        ends = int(spec.option("align_corners") and wanted > 1)
+        if given > 1 and (given - ends) * _RESIZE_GRID % (wanted - ends):
+            return f"XNNPACK samples {given} to {wanted} at other places than LiteRT's int8 kernel"
+    return None
 
 
 def misreading(spec: Spec) -> str | None:
@@ -64,7 +76,7 @@ def _hazards(spec: Spec, producers: Producers) -> Iterator[str]:
         if value.rank > rules.HIGHEST_RANK:
             yield f"{_FAILS} on {value}, of rank above {rules.HIGHEST_RANK}"
         if not value.size:
-            yield f"XNNPACK gives wrong shapes or values for the empty {value}"
+            yield f"XNNPACK can give wrong shapes or values for the empty {value}"
         if value.quant and not value.quant.block and value.quant.scales.min() < _SMALLEST_NORMAL:
             yield f"{_FAILS} on the scale {value.quant.scales.min():g} of {value}"
     if spec.op in _LAYERS:
@@ -75,6 +87,8 @@ def _hazards(spec: Spec, producers: Producers) -> Iterator[str]:
         yield f"{_FAILS}, as its input and its output are quantized differently"
     if spec.op in ("MaxPoolingWithArgmax2D", "MaxUnpooling2D") and rules.pool_activation(spec):
         yield f"XNNPACK ignores the activation of {spec.op}"
+    if spec.op == "TRANSPOSE" and spec.input(1).type != "int32":
+        yield f"XNNPACK reads the {spec.input(1).type} permutation as int32"
     if spec.op in _NEUTRAL:
         data, other = sorted(spec.operands, key=lambda value: value.rank)
         is_scalar = other.is_constant and other.size == 1 and other.type == "float32"

@@ -55,9 +55,9 @@ def _as_reshape(step: Step) -> list[Spec]:
     return [reshape(step.input(), step.output)]
 
 
-@_rewrites("PAD")
-def _narrow_paddings(step: Step) -> list[Spec]:
-    return [Spec("PAD", (step.input(), indices(step.input(1).array)), step.outputs)]
+@_rewrites("PAD", "TRANSPOSE")
+def _with_int32_operand(step: Step) -> list[Spec]:
+    return [Spec(step.name, (step.input(), indices(step.input(1).array)), step.outputs)]
 
 
 @_rewrites("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")

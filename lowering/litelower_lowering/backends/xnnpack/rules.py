@@ -70,6 +70,8 @@ def _ranked(spec: Spec, *values: Value, lowest: int = 0) -> Iterator[str]:
     for value in values:
         if not lowest <= value.rank <= HIGHEST_RANK:
             yield f"XNNPACK takes {spec.op} at ranks {lowest} to {HIGHEST_RANK}, not {value.rank}"
+        if not value.size:
+            yield f"XNNPACK takes no {spec.op} on the empty {value}"
 
 
 def _constant(value: Value, role: str, types: Collection[str] = ()) -> Iterator[str]:
@@ -194,6 +196,7 @@ def _layer(spec: Spec, narrow: Collection[str]) -> Iterator[str]:
 @_rule("CONV_2D", "DEPTHWISE_CONV_2D")
 def _convolution(spec: Spec) -> Iterator[str]:
     yield from _layer(spec, ("int8",) if spec.op == "CONV_2D" else ())
+    yield from _ranked(spec, spec.input())
     if layer_operands(spec)[2] is None:
         yield f"XNNPACK takes no {spec.op} without a bias"
     multiplier = spec.option("depth_multiplier", 1)
@@ -345,8 +348,9 @@ def _reshape(spec: Spec) -> Iterator[str]:
 def _padding_or_permutation(spec: Spec) -> Iterator[str]:
     yield from _data(spec)
     yield from _ranked(spec, spec.input(), lowest=1)
-    role = "padding" if spec.op == "PAD" else "permutation"
-    yield from _constant(spec.input(1), role, ("int32",))
+    if spec.op == "PAD":
+        yield from _constant(spec.input(1), "padding", ("int32",))
+    yield from _constant(spec.input(1), "permutation")
 
 
 @_rule("SLICE")
@@ -354,8 +358,8 @@ def _slice(spec: Spec) -> Iterator[str]:
     yield from _data(spec)
     yield from _constant(spec.input(1), "begin")
     yield from _constant(spec.input(2), "size")
-    if min(spec.input(2).ints()) <= 0:
-        yield f"XNNPACK needs positive sizes, not {brackets(spec.input(2).ints())}"
+    if 0 in spec.input(2).ints():
+        yield f"XNNPACK takes no empty slice of {brackets(spec.input(2).ints())}"
 
 
 @_rule("STRIDED_SLICE")
