@@ -139,10 +139,10 @@ def _resolve(step: Step) -> None:
 def paired(step: Step) -> list[tuple[Operand, Value | None]]:
     """Each input with the operand that it fills."""
     assert step.definition is not None
-    operands = [
-        replace(operand, static=True) if operand.static_if and operand.static_if(step) else operand
-        for operand in step.definition.operands
-    ]
+    operands = list(step.definition.operands)
+    for position, operand in enumerate(operands):
+        if operand.static_if and len(step.inputs) >= len(operands) and operand.static_if(step):
+            operands[position] = replace(operand, static=True)
     operands += operands[-1:] * (len(step.inputs) - len(operands))
     return list(zip(operands, step.inputs, strict=False))
 

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from litelower.regression.changes import Change
@@ -21,6 +22,8 @@ from litelower_models.writer import write_model
 
 _CHANGES_PER_PROCESS = 500  # generated code is freed only when its process ends
 _STARTUP_SECONDS = 120
+_SPARE_BYTES = 2**32
+_BYTES_PER_STORED_BYTE = 32  # int4 weights as float32, in the reference and in another back end
 # A forked worker inherits the custom operators that the caller registered.
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
@@ -82,7 +85,8 @@ def _work(
     parents_end.close()  # so that sending fails once the parent is gone
     faulthandler.disable()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    judge = Judge(read_model(source), backends, seed)
+    judge = Judge(model := read_model(source), backends, seed)
+    _cap_memory(_SPARE_BYTES + _BYTES_PER_STORED_BYTE * model.stored_bytes())
     with suppress(BrokenPipeError):
         pipe.send(Verdict("ignored", "ready"))
         for change in changes:
@@ -93,6 +97,17 @@ def _work(
                 verdict = Verdict("exception", traceback.format_exc(-4).rstrip())
             _end_after(0)
             pipe.send(verdict)
+
+
+def _cap_memory(more: int) -> None:
+    """A variant that asks for too much at run time then gets an error, and starves no one."""
+    if sys.platform == "linux":
+        import resource
+
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        if soft == resource.RLIM_INFINITY:
+            resource.setrlimit(resource.RLIMIT_DATA, (used + more, hard))
 
 
 def _end_after(seconds: float) -> None:

@@ -30,7 +30,7 @@ from litelower_lowering.definition import (
     at_least,
     operator,
 )
-from litelower_lowering.ops.padding import stored_zero
+from litelower_lowering.ops.moving import stored_zero
 from litelower_lowering.runtime import Runtime
 from litelower_lowering.steps import Step
 from litelower_models.diagnostics import Fault, brackets

@@ -30,6 +30,7 @@ from litelower_lowering.definition import (
     at_least,
     operator,
 )
+from litelower_lowering.ops.moving import moved
 from litelower_lowering.runtime import Runtime
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Value
@@ -72,7 +73,7 @@ class Gather(Op):
     def infer(self, step: Step) -> Sequence[Result]:
         data, indices = step.operands
         shape = with_size(data.shape, self.axis, *indices.shape[self.batch_dims :])
-        return [Result(shape, data.type)]
+        return moved(step, shape)
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         shape, source = step.input().shape, step.input(1)
@@ -116,7 +117,7 @@ def _addressed_shape(indices: Value, shape: Shape) -> Shape:
 @dataclass(frozen=True)
 class GatherNd(Op):
     def infer(self, step: Step) -> Sequence[Result]:
-        return [Result(_addressed_shape(step.input(1), step.input().shape), step.input().type)]
+        return moved(step, _addressed_shape(step.input(1), step.input().shape))
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         def run(data: Array, indices: Array) -> Array:

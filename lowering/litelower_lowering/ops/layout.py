@@ -29,13 +29,13 @@ from litelower_lowering.definition import (
     Result,
     operator,
 )
+from litelower_lowering.ops.moving import moved, stored_zero
 from litelower_lowering.ops.padding import (
     Widths,
     interior,
     pad,
     padded_shape,
     read_widths,
-    stored_zero,
 )
 from litelower_lowering.ops.slicing import Slice
 from litelower_lowering.runtime import Runtime
@@ -62,7 +62,7 @@ class Transpose(Op):
         return cls(perm)
 
     def infer(self, step: Step) -> Sequence[Result]:
-        return [Result(tuple(step.input().shape[axis] for axis in self.perm), step.input().type)]
+        return moved(step, tuple(step.input().shape[axis] for axis in self.perm))
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         return lambda data, _: data.transpose(self.perm)
@@ -87,7 +87,7 @@ class Tile(Op):
 
     def infer(self, step: Step) -> Sequence[Result]:
         shape = tuple(size * times for size, times in zip(self.view, self.multiples, strict=True))
-        return [Result(shape, step.input().type)]
+        return moved(step, shape)
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         return lambda data, _: np.tile(data, self.multiples)
@@ -122,7 +122,7 @@ class Regroup(Op):
     crops: Widths = ()
 
     def infer(self, step: Step) -> Sequence[Result]:
-        return [Result(self.shape, step.input().type)]
+        return moved(step, self.shape)
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         zero, crops = stored_zero(step.output), self.crops or ((0, 0),) * len(self.shape)

@@ -17,13 +17,13 @@ from litelower_lowering.checks import (
 )
 from litelower_lowering.definition import (
     INDEX,
-    QUANTIZED,
     Kernel,
     Op,
     Operand,
     Result,
     operator,
 )
+from litelower_lowering.ops.moving import moved, stored_zero
 from litelower_lowering.runtime import Runtime
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Value
@@ -33,7 +33,7 @@ from litelower_models.graph import Array, Shape
 
 Widths = tuple[tuple[int, int], ...]  # before and after, for each axis
 
-_WIDTH_TYPES = (*INDEX, "int8", "int16")
+_WIDTH_TYPES = (*INDEX, "int8", "int16", "bool")
 
 
 def read_widths(tensor: Value, role: str, axes: int) -> Widths:
@@ -55,11 +55,6 @@ def pad(data: Array, widths: Widths, fill: Array | int) -> Array:
     padded = np.full(padded_shape(data.shape, widths), np.reshape(fill, ()), data.dtype)
     padded[interior(data.shape, widths)] = data
     return padded
-
-
-def stored_zero(value: Value) -> int:
-    """The stored value that stands for zero."""
-    return value.quant.zero_point if value.quant and value.type in QUANTIZED else 0
 
 
 def _describe(widths: Widths) -> str:
@@ -88,7 +83,7 @@ class Pad(Op):
         return cls(widths, stored_zero(step.output))
 
     def infer(self, step: Step) -> Sequence[Result]:
-        return [Result(padded_shape(step.input().shape, self.widths), step.input().type)]
+        return moved(step, padded_shape(step.input().shape, self.widths))
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         return lambda data, _, fill: pad(data, self.widths, self.zero if fill is None else fill)
@@ -122,7 +117,7 @@ class MirrorPad(Op):
         return cls(widths, mode == "SYMMETRIC")
 
     def infer(self, step: Step) -> Sequence[Result]:
-        return [Result(padded_shape(step.input().shape, self.widths), step.input().type)]
+        return moved(step, padded_shape(step.input().shape, self.widths))
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         mode: Any = "symmetric" if self.repeats_edge else "reflect"
@@ -151,7 +146,7 @@ class Dilate(Op):
 
     def infer(self, step: Step) -> Sequence[Result]:
         pairs = zip(step.input().shape, self.dilations, strict=True)
-        return [Result(tuple(max((n - 1) * gap + 1, 0) for n, gap in pairs), step.input().type)]
+        return moved(step, tuple(max((n - 1) * gap + 1, 0) for n, gap in pairs))
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         shape, grid = step.output.shape, tuple(slice(None, None, gap) for gap in self.dilations)

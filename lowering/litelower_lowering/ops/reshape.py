@@ -11,6 +11,7 @@ import numpy as np
 
 from litelower_lowering.checks import OPERAND_SHAPE, OPTION_VALUE, resolve_axis, single_int
 from litelower_lowering.definition import ANY, INDEX, MOVABLE, Kernel, Op, Operand, Result, operator
+from litelower_lowering.ops.moving import moved
 from litelower_lowering.runtime import Runtime
 from litelower_lowering.steps import Step
 from litelower_lowering.validation import OPTIONS_TABLE
@@ -42,7 +43,7 @@ class Reinterpret(Op):
     shape: Shape
 
     def infer(self, step: Step) -> Sequence[Result]:
-        return [Result(self.shape, step.input().type)]
+        return moved(step, self.shape)
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         return lambda data, *_: data.reshape(self.shape)

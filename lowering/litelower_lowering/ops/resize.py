@@ -28,6 +28,7 @@ from litelower_lowering.definition import (
 from litelower_lowering.ops.fixed_point import (
     round_away,
 )
+from litelower_lowering.ops.moving import moved
 from litelower_lowering.runtime import Runtime
 from litelower_lowering.steps import Step
 from litelower_models.diagnostics import Fault
@@ -72,7 +73,7 @@ class Resize(Op):
 
     def infer(self, step: Step) -> Sequence[Result]:
         data = step.input()
-        return [Result((data.shape[0], *self.size, data.shape[3]), data.type)]
+        return moved(step, (data.shape[0], *self.size, data.shape[3]))
 
     def describe(self) -> str:
         return f"a resize to {self.size[0]}x{self.size[1]}"

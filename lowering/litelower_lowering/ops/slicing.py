@@ -26,6 +26,7 @@ from litelower_lowering.definition import (
     Result,
     operator,
 )
+from litelower_lowering.ops.moving import moved
 from litelower_lowering.runtime import Runtime
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Value
@@ -45,7 +46,7 @@ class Slice(Op):
     shape: Shape
 
     def infer(self, step: Step) -> Sequence[Result]:
-        return [Result(self.shape, step.input().type)]
+        return moved(step, self.shape)
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         window = self.window()
@@ -71,7 +72,7 @@ class MovingSlice(Op):
     locate: Callable[..., Slice]  # takes the values of the inputs after the first
 
     def infer(self, step: Step) -> Sequence[Result]:
-        return [Result(self.shape, step.input().type)]
+        return moved(step, self.shape)
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         def run(data: Array, *indices: Array) -> Array:
@@ -134,6 +135,13 @@ def _bounds_set_the_shape(step: Step) -> bool:
     return bool(~(fixed | options["ellipsis_mask"] | options["new_axis_mask"]) % 2**begin.size)
 
 
+def _begin_sets_the_shape(step: Step) -> bool:
+    """With the option `offset` the end is a length, unless it is masked."""
+    options = step.options
+    has_lengths = options.get("offset") and not options["end_mask"] & ~options["begin_mask"]
+    return not has_lengths and _bounds_set_the_shape(step)
+
+
 @operator(
     "STRIDED_SLICE",
     Operand("input", MOVABLE),
@@ -141,7 +149,7 @@ def _bounds_set_the_shape(step: Step) -> bool:
         "begin",
         INDEX,
         rank=1,
-        static_if=lambda step: not step.options.get("offset") and _bounds_set_the_shape(step),
+        static_if=_begin_sets_the_shape,
     ),
     Operand("end", INDEX, rank=1, static_if=_bounds_set_the_shape),
     Operand("strides", INDEX, rank=1, static=True),

@@ -151,3 +151,9 @@ def detector(b, columns=3, **changes):
 fault("operand-shape", name="detector_class_count")(lambda b: detector(b, columns=5))
 fault("option-value", name="detector_overlap")(lambda b: detector(b, nms_iou_threshold=1.5))
 fault("option-value", name="detector_count")(lambda b: detector(b, max_detections=-1))
+
+
+@fault("scales-ignored")
+def transpose_changes_the_scale(b):
+    inputs = [b.input([2, 3], "int8", scale=0.5), b.constant([1, 0])]
+    b.node("TRANSPOSE", inputs, [b.output([3, 2], "int8", scale=0.25)])
