@@ -1,0 +1,1 @@
+"""The kernel families. Each is written once, for every arithmetic and target."""

@@ -1,0 +1,173 @@
+"""What fusion, scheduling and code generation need to know about any kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from litelower_lowering.backends.jit.expressions import Expr
+from litelower_lowering.backends.jit.frame import ROWS, Frame
+from litelower_lowering.backends.jit.ir import Index
+from litelower_lowering.backends.jit.targets import Target
+from litelower_lowering.backends.jit.views import Buffer, View, merge_axes
+from litelower_models.graph import Array, Shape
+
+NodeKey = tuple[int, int]  # subgraph and node index in the user's file
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Stores `expr` in every element of `out`.
+
+    Its work is cut into numbered rows, which are tiles of the leading axes, and a call does a range
+    of them. The last tile of an axis moves back to end at the edge, so all tiles have one size.
+    """
+
+    out: View
+    expr: Expr
+    nodes: tuple[NodeKey, ...] = field(default=(), kw_only=True)
+    tiles: Shape = field(default=(), kw_only=True)
+
+    def inputs(self) -> list[View]:
+        """The views that it reads besides those of `expressions`."""
+        return []
+
+    def expressions(self) -> list[Expr]:
+        return [self.expr]
+
+    def change_views(self, change: Callable[[View], View]) -> None:
+        self.out, self.expr = change(self.out), self.expr.with_views(change)
+
+    def prepare(self, target: Target) -> None:
+        """Choose tiles and pack weights. Fusion is over, and every buffer's storage is final."""
+        raise NotImplementedError
+
+    def parameters(self) -> Hashable:
+        """What its code depends on, besides its views, expressions and tiles."""
+        return ()
+
+    def emit(self, frame: Frame) -> None:
+        raise NotImplementedError
+
+    def operations(self) -> int:
+        """Multiplications and additions, as a reader would count them."""
+        return self.out.size * len(self.expr.nodes())
+
+    def cycles(self, target: Target) -> float:
+        """A rough estimate, for deciding whether threads pay."""
+        return self.operations() / target.lanes / 2
+
+    def columns(self) -> int:
+        """How many parts calls may cut each row into."""
+        return 1
+
+    def reads(self) -> list[View]:
+        return [*self.inputs(), *(view for expr in self.expressions() for view in expr.views())]
+
+    def views(self) -> list[View]:
+        """The views that a call passes pointers to."""
+        return list(dict.fromkeys([self.out, *self.reads()]))
+
+    def looked_up(self) -> set[Buffer]:
+        """Buffers that it reads at places which are known only at run time."""
+        nodes = (node for expr in self.expressions() for node in expr.nodes())
+        return {node.detail.buffer for node in nodes if node.op == "load" and node.args}
+
+    def signature(self) -> Hashable:
+        """Kernels with equal signatures share their code."""
+        views = self.views()
+        return (
+            type(self).__name__,
+            self.tiles,
+            self.parameters(),
+            tuple(
+                (v.buffer.storage, v.buffer.type, v.buffer.zero, v.shape, v.strides) for v in views
+            ),
+            tuple(views.index(view) for view in self.inputs()),
+            tuple(expr.structure(views) for expr in self.expressions()),
+        )
+
+    def grid(self) -> list[tuple[int, int]]:
+        """The extent and tile size of each axis that rows are cut from."""
+        return list(zip(self.out.shape, self.tiles, strict=False))
+
+    def rows(self) -> int:
+        return math.prod(-(-extent // tile) for extent, tile in self.grid())
+
+    def reach(self, view: View) -> tuple[Array, Array]:
+        """For each row, the range of the view's buffer that it touches."""
+        return box_reach(view, [tile_ranges(extent, tile) for extent, tile in self.grid()])
+
+    def tile_numbers(self, row: Index) -> list[Index]:
+        numbers = []
+        for extent, tile in reversed(self.grid()[1:]):
+            row, number = divmod(row, -(-extent // tile))
+            numbers.append(number)
+        return [row, *reversed(numbers)]
+
+    def corner(self, row: Index) -> list[Index]:
+        """The first coordinates of a row."""
+        return [
+            tile_start(number, extent, tile)
+            for number, (extent, tile) in zip(self.tile_numbers(row), self.grid(), strict=True)
+        ]
+
+    @contextmanager
+    def each_row(self, frame: Frame) -> Iterator[Index]:
+        start, stop = frame.range(ROWS) if self.rows() > 1 else (0, 1)
+        with frame.code.loop(start, stop) as loop:
+            yield loop.index
+
+    def merge(self, views: Sequence[View], first: int, last: int) -> None:
+        """Join axes that `views`, which are some of this kernel's, all step through as one."""
+        merged = dict(zip(views, merge_axes(views, first, last), strict=True))
+        self.change_views(lambda view: merged.get(view, view))
+
+
+def tile_start(number: Index, extent: int, tile: int) -> Index:
+    if extent == tile:
+        return Index()
+    return (number * tile).at_most(extent - tile) if extent % tile else number * tile
+
+
+def tile_ranges(extent: int, tile: int) -> tuple[Array, Array]:
+    """The first and last position of each tile."""
+    starts = np.minimum(np.arange(0, extent, tile), extent - tile)
+    return starts, starts + tile - 1
+
+
+def balanced(extent: int, most: int) -> int:
+    """The smallest tile that covers `extent` in as few tiles as one of size `most` would."""
+    return -(-extent // -(-extent // max(most, 1)))
+
+
+def floor_power_of_two(number: int) -> int:
+    return 1 << number.bit_length() - 1
+
+
+def box_reach(view: View, ranges: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
+    """Bounds in the buffer for each combination of `ranges` of the view's leading axes."""
+    inner = [(n - 1) * s for n, s in zip(view.shape, view.strides, strict=True)][len(ranges) :]
+    low = np.array([view.offset + sum(span for span in inner if span < 0)])
+    high = np.array([view.offset + sum(span for span in inner if span > 0) + 1])
+    for (first, last), stride in zip(ranges, view.strides, strict=False):
+        first, last = (first, last) if stride >= 0 else (last, first)
+        low, high = np.add.outer(low, first * stride), np.add.outer(high, last * stride)
+    return low.ravel(), high.ravel()
+
+
+@contextmanager
+def each_tile(frame: Frame, extent: int, tile: int) -> Iterator[tuple[Index, Index]]:
+    """Loop over the tiles of one axis, giving each one's number and start."""
+    with frame.code.loop(0, -(-extent // tile)) as loop:
+        yield loop.index, tile_start(loop.index, extent, tile)
+
+
+def constant_view(content: Array) -> View:
+    """A flat view of packed constants."""
+    raw = np.ascontiguousarray(content).reshape(-1).view(np.int32)
+    return View(Buffer(raw.size, "int32", "constant", content=lambda: raw), (raw.size,), (1,))

@@ -1,0 +1,300 @@
+"""The one contraction: convolutions, dense layers and matrix products in every arithmetic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from litelower_lowering.backends.jit.frame import COLUMNS, ELEMENTS, Frame, Place
+from litelower_lowering.backends.jit.ir import BYTES, Index, Vec, join
+from litelower_lowering.backends.jit.kernels.base import (
+    Kernel,
+    box_reach,
+    constant_view,
+    floor_power_of_two,
+    tile_ranges,
+)
+from litelower_lowering.backends.jit.kernels.packing import Filter, Layout, pack
+from litelower_lowering.backends.jit.kernels.tiling import Tile, choose_tile
+from litelower_lowering.backends.jit.targets import Target, private_cache_bytes
+from litelower_lowering.backends.jit.views import View, merge_axes
+from litelower_models.graph import Array
+
+_UNROLLED_PRODUCTS = 32
+
+
+@dataclass(eq=False)
+class Contraction(Kernel):
+    """Sums of products, which `expr` then finishes.
+
+    `out` is [pixels..., groups, channels] and `source` is [pixels..., groups, depth...]. The other
+    factor is a constant `Filter`, or a view [pixels..., groups, depth, channels]. The source's
+    storage decides the arithmetic.
+    """
+
+    source: View
+    weights: Filter | View
+    layout: Layout | None = field(default=None, init=False)  # of packed weights
+    tile: Tile = field(init=False)
+    is_weights_outer: bool = field(default=False, init=False)
+
+    def inputs(self) -> list[View]:
+        return [self.source, self.weights] if isinstance(self.weights, View) else [self.source]
+
+    def change_views(self, change: Callable[[View], View]) -> None:
+        super().change_views(change)
+        self.source = change(self.source)
+        if isinstance(self.weights, View):
+            self.weights = change(self.weights)
+
+    def operations(self) -> int:
+        return 2 * self.source.size * self.out.shape[-1]
+
+    def cycles(self, target: Target) -> float:
+        return self.operations() * self.source.buffer.item_bytes / 16 / target.lanes
+
+    def prepare(self, target: Target) -> None:
+        self.merge(self.views(), 0, len(self.out.shape) - 2)
+        *pixels, _, channels = self.out.shape
+        (self.source,) = merge_axes([self.source], len(pixels) + 1, len(self.source.shape))
+        weights, buffer = self.weights, self.source.buffer
+        if isinstance(weights, View) and weights.strides[len(pixels) - 1]:
+            self.change_views(lambda view: view.insert(len(pixels)))  # a batch axis is no tile's
+            pixels.append(1)
+        *runs, run = self.source.shape[len(pixels) + 1 :]
+        unit = 4 // buffer.item_bytes
+        is_packed = isinstance(weights, Filter)
+        self.tile = choose_tile(
+            target,
+            (math.prod(pixels[:-1]), pixels[-1]),
+            channels,
+            (math.prod(runs), -(-run // unit)),
+            tuple(self._folds(target, run, unit)),
+            may_scatter=is_packed,
+            has_separate_add="pmadd" in (target.dot(buffer.storage) or ""),
+            extra_vectors=isinstance(weights, Filter) and weights.needs_offset(buffer.storage),
+        )
+        self.tiles = (*[1] * (len(pixels) - 1), self.tile.rows)
+        if isinstance(weights, Filter):
+            buffer.slack = max(buffer.slack, -run % (unit * self.tile.fold))
+            is_streamed = math.prod(pixels) <= 2 * self.tile.rows <= 8
+            key = buffer.storage, buffer.zero, run, self.tile, is_streamed
+            if key not in weights.packings:
+                layout, packed = pack(weights, buffer, run, self.tile, target.lanes, is_streamed)
+                weights.packings[key] = layout, constant_view(packed)
+            self.layout, self.weights = weights.packings[key]
+            self.is_weights_outer = (
+                self.weights.buffer.nbytes > private_cache_bytes() // 8 or self.rows() < 4
+            )
+
+    def _folds(self, target: Target, run: int, unit: int) -> Iterator[int]:
+        yield 1
+        if isinstance(self.weights, Filter) and self.source.strides[-1] == 1:
+            for fold in (2, 4, 8, 16):
+                # Integers may read past the run, but a float there could be NaN.
+                is_safe = "float" not in self.source.buffer.storage or run % (unit * fold) == 0
+                if fold <= target.lanes and fold * unit <= run + unit and is_safe:
+                    yield fold
+
+    def parameters(self) -> Hashable:
+        return self.tile, self.layout, self.is_weights_outer
+
+    def grid(self) -> list[tuple[int, int]]:
+        if self.tile.is_scattered:
+            return [(math.prod(self.out.shape[:-2]), self.tile.rows)]
+        return super().grid()
+
+    def reach(self, view: View) -> tuple[Array, Array]:
+        if not self.tile.is_scattered:
+            return super().reach(view)
+        low, high = box_reach(view, [tile_ranges(extent, 1) for extent in self.out.shape[:-2]])
+        pixels = tile_ranges(*self.grid()[0])[0][:, None] + np.arange(self.tile.rows)
+        return low[pixels].min(axis=1), high[pixels].max(axis=1)
+
+    def columns(self) -> int:
+        if self.layout is None or not self.is_weights_outer:
+            return 1
+        return self.out.shape[-2] * -(-self.layout.vectors // self.tile.vectors)
+
+    def emit(self, frame: Frame) -> None:
+        code, (groups, channels) = frame.code, self.out.shape[-2:]
+        per_vector = frame.target.lanes // self.tile.fold
+        size = self.tile.vectors
+        starts = [max(min(s, channels - per_vector), 0) for s in range(0, channels, per_vector)]
+        blocks = -(-len(starts) // size)
+        regular = channels // (size * per_vector)  # the last block may be short, or moved back
+
+        def regular_block(pixels: Sequence[Sequence[Index]], group: Index, block: Index) -> None:
+            first = block * (size * per_vector)
+            self._emit_tile(frame, pixels, group, block, [first + s for s in starts[:size]])
+
+        def last_block(pixels: Sequence[Sequence[Index]], group: Index, _: Index) -> None:
+            firsts = [Index(None, start) for start in starts[regular * size :]]
+            self._emit_tile(frame, pixels, group, Index(None, regular), firsts)
+
+        if self.columns() == 1:
+            with self.each_row(frame) as row, code.loop(0, groups) as group:
+                pixels = self._pixels(row)
+                if regular:
+                    with code.loop(0, regular) as block:
+                        regular_block(pixels, group.index, block.index)
+                if regular < blocks:
+                    last_block(pixels, group.index, Index())
+            return
+        with code.loop(*frame.range(COLUMNS)) as column:
+            at = divmod(column.index, blocks) if groups > 1 else (Index(), column.index)
+            for emit, test, exists in (
+                (regular_block, "slt", regular > 0),
+                (last_block, "eq", regular < blocks),
+            ):
+                if exists:
+                    is_this = at[1].value(code).compare(test, regular)
+                    with code.when(is_this), self.each_row(frame) as row:
+                        emit(self._pixels(row), *at)
+
+    def _pixels(self, row: Index) -> list[list[Index]]:
+        """The coordinates of each of a tile's rows."""
+        *outer, first = self.corner(row)
+        pixels = [[*outer, first + i] for i in range(self.tile.rows)]
+        if self.tile.is_scattered:
+            for extent in reversed(self.out.shape[1:-2]):
+                pixels = [[*divmod(pixel[0], extent), *pixel[1:]] for pixel in pixels]
+        return pixels
+
+    def _emit_tile(
+        self,
+        frame: Frame,
+        pixels: Sequence[Sequence[Index]],
+        group: Index,
+        block: Index,
+        firsts: Sequence[Index],
+    ) -> None:
+        """One register tile. `firsts` has the first channel of each of its vectors."""
+        code, layout, weights = frame.code, self.layout, self.weights
+        assert isinstance(weights, View)
+        storage, lanes = self.source.buffer.storage, frame.target.lanes
+        per_vector = min(lanes // self.tile.fold, self.out.shape[-1])
+        summed = "float" if "float" in storage else "i32"
+        if layout is None:
+            factor_count = len(firsts)
+            initial = [code.constant(0, summed, per_vector)] * factor_count
+        else:
+            factor_count = len(firsts) + layout.has_offset
+            panel = frame.address(weights, [layout.panel_start(group, block)])
+            biases = (
+                code.address(panel, Index(None, i * lanes), "i32") for i in range(factor_count)
+            )
+            initial = [code.load(bias, summed, lanes, changes=True) for bias in biases]
+
+        def factors(step: Index) -> Iterator[Vec]:
+            for i in range(factor_count):
+                if layout is None:
+                    place = Place([*pixels[0], group, step, firsts[i]], -1, per_vector)
+                    yield frame.value(weights, place).repeat(per_vector)
+                else:
+                    yield layout.read(code, panel, factor_count, step, i)
+
+        sums = self._emit_sums(frame, pixels, group, initial * len(pixels), factors)
+        widest = lanes * (2 if self.out.buffer.item_bytes < 4 else 1)
+        for number, pixel in enumerate(pixels):
+            row = sums[number * factor_count : (number + 1) * factor_count]
+            if factor_count > len(firsts):
+                row = [total - row[-1] for total in row[:-1]]
+            for first, count in _stretches(firsts, per_vector, widest // per_vector):
+                total = join(row[first : first + count])
+                for _ in range(self.tile.fold.bit_length() - 1):
+                    total = total.pick(range(0, total.lanes, 2)) + total.pick(
+                        range(1, total.lanes, 2)
+                    )
+                total = total.pick(range(count * per_vector))
+                place = Place([*pixel, group, firsts[first]], -1, total.lanes)
+                frame.write(self.out, self.expr, place, total)
+
+    def _emit_sums(
+        self,
+        frame: Frame,
+        pixels: Sequence[Sequence[Index]],
+        group: Index,
+        sums: list[Vec],
+        factors: Callable[[Index], Iterator[Vec]],
+    ) -> list[Vec]:
+        code, source, fold = frame.code, self.source, self.tile.fold
+        *runs, run = source.shape[len(self.out.shape) - 1 :]
+        storage = source.buffer.storage
+        advance = fold * 4 // source.buffer.item_bytes
+        steps, lanes = -(-run // advance), sums[0].lanes
+        dot = _dot(frame.target, storage)
+
+        def accumulate(
+            sums: list[Vec], at: Sequence[Index], before: Index, step: Index
+        ) -> list[Vec]:
+            with code.scope():
+                row_factors = list(factors(before * steps + step))
+                updated: list[Vec] = []
+                for pixel in pixels:
+                    address = frame.address(source, [*pixel, group, *at, step * advance])
+                    element = "float" if storage == "float32" else "i32"
+                    inputs = code.load(address, element, fold).repeat(lanes)
+                    updated += [
+                        dot(total, inputs, factor)
+                        for total, factor in zip(sums[len(updated) :], row_factors, strict=False)
+                    ]
+            return updated
+
+        most = max(_UNROLLED_PRODUCTS // len(sums), 1)
+        unroll = steps if steps <= 2 * most else floor_power_of_two(most)
+        with ExitStack() as stack:
+            loops, before = [], Index()
+            for extent in runs:
+                loops.append(stack.enter_context(code.loop(0, extent, 1, sums)))
+                sums, before = loops[-1].carried, before * extent + loops[-1].index
+            at = [loop.index for loop in loops]
+            with code.loop(0, steps - steps % unroll, unroll, sums) as inner:
+                for i in range(unroll):
+                    inner.carried = accumulate(inner.carried, at, before, inner.index + i)
+            sums = inner.carried
+            for step in range(steps - steps % unroll, steps):
+                sums = accumulate(sums, at, before, Index(None, step))
+            for loop in loops:
+                loop.carried = sums
+        return sums
+
+
+def _stretches(firsts: Sequence[Index], per_vector: int, most: int) -> Iterator[tuple[int, int]]:
+    """Runs of vectors whose channels follow one another, as a first vector and a count."""
+    first = 0
+    while first < len(firsts):
+        count = floor_power_of_two(min(max(most, 1), len(firsts) - first))
+        while firsts[first + count - 1] != firsts[first] + (count - 1) * per_vector:
+            count //= 2
+        yield first, count
+        first += count
+
+
+def _dot(target: Target, storage: str) -> Callable[[Vec, Vec, Vec], Vec]:
+    """Adds to each lane of a sum the products of what the same lane holds in two other vectors."""
+    if storage == "float32":
+        return lambda total, inputs, weights: inputs.fma(weights, total)
+    name, element = target.dot(storage), ELEMENTS[storage]
+    assert name is not None
+
+    def dot(total: Vec, inputs: Vec, weights: Vec) -> Vec:
+        inputs, weights = inputs.bits_as(element), weights.bits_as(element)
+        if "pmadd" in name:
+            return total + total.code.call(name, [inputs, weights], "i32", total.lanes)
+        if name:
+            return total.code.call(name, [total, inputs, weights], total.element, total.lanes)
+        if element == "bfloat":
+            products = inputs.cast("fpext", "float") * weights.cast("fpext", "float")
+        else:
+            products = inputs.resize("i32", signed=storage != "uint8") * weights.resize("i32")
+        unit = 4 // BYTES[element]
+        for part in range(unit):
+            total += products.pick(range(part, products.lanes, unit))
+        return total
+
+    return dot

@@ -1,0 +1,107 @@
+"""Elementwise chains, which are also all the data movement that views cannot make free."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from litelower_lowering.backends.jit.frame import Frame, Place
+from litelower_lowering.backends.jit.ir import Index, Vec
+from litelower_lowering.backends.jit.kernels.base import (
+    Kernel,
+    balanced,
+    each_tile,
+    floor_power_of_two,
+)
+from litelower_lowering.backends.jit.targets import Target
+from litelower_lowering.backends.jit.views import View
+
+_ROW_ELEMENTS = 2048  # enough to hide the cost of finding a row's coordinates
+_LONGEST_TRANSPOSED_CHAIN = 24
+
+
+@dataclass(eq=False)
+class Elementwise(Kernel):
+    width: int = 1
+    # An axis along which some input is contiguous while the output is not. Square tiles of that
+    # axis and the last one are transposed in registers.
+    crossing: int | None = None
+
+    @property
+    def is_copy(self) -> bool:
+        return self.expr.op == "load" and not self.expr.args
+
+    def prepare(self, target: Target) -> None:
+        order = self.out.order()
+        self.change_views(lambda view: view.permute(order) if order else view.insert(0))
+        self.merge(self.views(), 0, len(self.out.shape))
+        shape, length = self.out.shape, len(self.expr.nodes())
+        registers = 1 if self.looked_up() else 4 if length <= 8 else 2
+        self.width = floor_power_of_two(min(shape[-1], registers * target.lanes))
+        crossings = [
+            axis
+            for view in self.expr.views()
+            for axis, stride in enumerate(view.strides[:-1])
+            if stride == 1 and abs(view.strides[-1]) > 1 and not self.looked_up()
+        ]
+        steps = [1] * (len(shape) - 1)
+        if crossings and length <= _LONGEST_TRANSPOSED_CHAIN:
+            side = floor_power_of_two(min(shape[crossings[0]], shape[-1], target.lanes, 8))
+            self.crossing, self.width, steps[crossings[0]] = crossings[0], side, side
+        steps.append(self.width)
+        axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= _ROW_ELEMENTS)
+        most = max(_ROW_ELEMENTS // math.prod(shape[axis + 1 :]) // steps[axis], 1)
+        tile = balanced(-(-shape[axis] // steps[axis]), most) * steps[axis]
+        self.tiles = (*steps[:axis], min(tile, shape[axis]))
+
+    def parameters(self) -> Hashable:
+        return self.width, self.crossing
+
+    def emit(self, frame: Frame) -> None:
+        shape = self.out.shape
+        last = len(shape) - 1
+        with self.each_row(frame) as row, ExitStack() as loops:
+            coordinates = [*self.corner(row), *[Index()] * (len(shape) - len(self.tiles))]
+            for axis, extent in enumerate((*self.tiles, *shape[len(self.tiles) :])):
+                step = self.width if axis in (last, self.crossing) else 1
+                coordinates[axis] += loops.enter_context(each_tile(frame, extent, step))[1]
+            if self.crossing is None:
+                frame.write(self.out, self.expr, Place(coordinates, last, self.width))
+            else:
+                self._emit_square(frame, coordinates, self.crossing)
+
+    def _emit_square(self, frame: Frame, corner: Sequence[Index], crossing: int) -> None:
+        last, side = len(corner) - 1, self.width
+
+        def moved(axis: int, by: int) -> list[Index]:
+            return [at + by * (each == axis) for each, at in enumerate(corner)]
+
+        def square(view: View) -> list[Vec]:
+            places = (Place(moved(last, i), crossing, side) for i in range(side))
+            return _transpose([frame.read(view, place) for place in places])
+
+        squares = {
+            view: square(view)
+            for view in self.expr.views()
+            if view.strides[crossing] == 1 and abs(view.strides[last]) > 1
+        }
+        for i in range(side):
+            frame.preloaded = {view: rows[i] for view, rows in squares.items()}
+            frame.write(self.out, self.expr, Place(moved(crossing, i), last, side))
+
+
+def _transpose(rows: list[Vec]) -> list[Vec]:
+    """Swap the blocks off the diagonal, for each block size in turn."""
+    side = len(rows)
+    block = side // 2
+    while block:
+        upper = [lane - block + side if lane & block else lane for lane in range(side)]
+        lower = [lane + block for lane in upper]
+        rows = [
+            rows[i & ~block].pick(lower if i & block else upper, rows[i | block])
+            for i in range(side)
+        ]
+        block //= 2
+    return rows

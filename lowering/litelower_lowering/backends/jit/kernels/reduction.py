@@ -1,0 +1,239 @@
+"""Kernels that combine the elements of lines: reductions, positions of maxima, and softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Literal
+
+from litelower_lowering.backends.jit import elementary
+from litelower_lowering.backends.jit.expressions import Expr
+from litelower_lowering.backends.jit.frame import ELEMENTS, Frame, Place
+from litelower_lowering.backends.jit.ir import Index, Vec
+from litelower_lowering.backends.jit.kernels.base import Kernel, floor_power_of_two
+from litelower_lowering.backends.jit.targets import Target
+from litelower_lowering.backends.jit.views import View
+from litelower_models.graph import Shape
+
+Combine = Literal["add", "mul", "max", "min"]
+# Takes what is carried, a place, its number in the line, and which of its lanes are new.
+_Visit = Callable[[list[Vec], Place, Index, Vec | None], list[Vec]]
+
+_COMBINE: dict[str, Callable[[Vec, Vec], Vec]] = {
+    "add": Vec.__add__, "mul": Vec.__mul__, "max": Vec.at_least, "min": Vec.at_most,
+}  # fmt: skip
+_LARGEST_STACK_BYTES = 2**16
+
+
+@dataclass(eq=False)
+class Lines(Kernel):
+    """Reads `operand`, whose shape is `kept` axes and then the axes of one line."""
+
+    operand: Expr
+    kept: int
+    # Whether vectors lie along one line. Otherwise each lane has a line of its own.
+    is_along: bool = field(default=True, init=False)
+    width: int = field(default=1, init=False)
+
+    @property
+    def line(self) -> Shape:
+        return self.operand.views()[0].shape[self.kept :]
+
+    def expressions(self) -> list[Expr]:
+        return [self.expr, self.operand]
+
+    def change_views(self, change: Callable[[View], View]) -> None:
+        super().change_views(change)
+        self.operand = self.operand.with_views(change)
+
+    def operations(self) -> int:
+        return self.operand.views()[0].size * len(self.operand.nodes())
+
+    def parameters(self) -> Hashable:
+        return self.kept, self.is_along, self.width
+
+    def prepare(self, target: Target) -> None:
+        main = max(self.operand.views(), key=lambda view: view.buffer.size)
+        order = [axis for axis in main.order() if axis < self.kept]
+        self.change_views(lambda view: view.permute([*order, *range(self.kept, len(view.shape))]))
+        rank = len(self.out.shape)
+        self.merge(self.views(), 0, self.kept)
+        self.kept += len(self.out.shape) - rank
+        main = max(self.operand.views(), key=lambda view: view.buffer.size)
+        self.merge([v for v in self.views() if v.shape == main.shape], self.kept, len(main.shape))
+        main = max(self.operand.views(), key=lambda view: view.buffer.size)
+        length, lines = main.shape[-1], main.shape[self.kept - 1]
+        is_contiguous = main.strides[-1] == 1 and (length > 4 or length >= lines)
+        self.is_along = is_contiguous or lines == 1
+        extent = length if self.is_along else lines
+        is_strided = main.strides[-1 if self.is_along else self.kept - 1] != 1
+        registers = 1 if is_strided else self._registers(extent // target.lanes)
+        self.width = floor_power_of_two(min(extent, registers * target.lanes))
+        self.tiles = (*[1] * (self.kept - 1), 1 if self.is_along else self.width)
+
+    def _registers(self, vectors: int) -> int:
+        """Several registers at once hide the latency of combining."""
+        if not self.is_along:
+            return 4 if vectors >= 16 or vectors == 4 else 2 if vectors % 2 == 0 else 1
+        return 4 if vectors >= 64 else 2 if vectors >= 8 else 1
+
+    def sweep(
+        self, frame: Frame, corner: Sequence[Index], carried: list[Vec], visit: _Visit
+    ) -> list[Vec]:
+        code, width = frame.code, self.width
+        *outer, length = self.line
+        step, axis = (width, -1) if self.is_along else (1, self.kept - 1)
+        with ExitStack() as stack:
+            loops = []
+            for extent in outer:
+                loops.append(stack.enter_context(code.loop(0, extent, 1, carried)))
+                carried = loops[-1].carried
+            at = [*corner, *(loop.index for loop in loops)]
+            whole = length // step
+            if whole <= 3:
+                for number in range(whole):
+                    place = Place([*at, Index(None, number * step)], axis, width)
+                    carried = visit(carried, place, Index(None, number), None)
+            else:
+                with code.loop(0, whole, 1, carried) as inner:
+                    place = Place([*at, inner.index * step], axis, width)
+                    inner.carried = visit(inner.carried, place, inner.index, None)
+                carried = inner.carried
+            if rest := length % step:
+                is_new = code.constants([lane >= width - rest for lane in range(width)], "i1")
+                place = Place([*at, Index(None, length - width)], axis, width)
+                carried = visit(carried, place, Index(None, whole), is_new)
+            for loop in loops:
+                loop.carried = carried
+        return carried
+
+    def collapse(self, value: Vec, combine: Combine) -> Vec:
+        """One value for each line."""
+        while self.is_along and value.lanes > 1:
+            half = value.lanes // 2
+            value = _COMBINE[combine](value.pick(range(half)), value.pick(range(half, 2 * half)))
+        return value
+
+    def neutral(self, frame: Frame, combine: Combine, element: str) -> Vec:
+        top = math.inf if element == "float" else 2 ** (int(element[1:]) - 1) - 1
+        number = {"add": 0, "mul": 1, "min": top, "max": -top - 1}[combine]
+        return frame.code.constant(number, element, self.width)
+
+
+@dataclass(eq=False)
+class Reduction(Lines):
+    """Produces each line's combination or, with `finds_position`, where its extreme first is."""
+
+    combine: Combine
+    finds_position: bool = False
+
+    def parameters(self) -> Hashable:
+        return super().parameters(), self.combine, self.finds_position
+
+    def emit(self, frame: Frame) -> None:
+        with self.each_row(frame) as row:
+            corner = self.corner(row)
+            result = (self._position if self.finds_position else self._combination)(frame, corner)
+            frame.write(self.out, self.expr, Place(corner, -1, result.lanes), result)
+
+    def _combination(self, frame: Frame, corner: Sequence[Index]) -> Vec:
+        neutral = self.neutral(frame, self.combine, ELEMENTS[self.operand.type])
+
+        def visit(carried: list[Vec], place: Place, _: Index, is_new: Vec | None) -> list[Vec]:
+            value = frame.evaluate(self.operand, place)
+            value = is_new.select(value, neutral) if is_new else value
+            return [_COMBINE[self.combine](carried[0], value)]
+
+        return self.collapse(self.sweep(frame, corner, [neutral], visit)[0], self.combine)
+
+    def _position(self, frame: Frame, corner: Sequence[Index]) -> Vec:
+        code, width = frame.code, self.width
+        lanes = code.constants(range(width) if self.is_along else [0] * width, "i32")
+
+        def visit(carried: list[Vec], place: Place, *_: object) -> list[Vec]:
+            best, found = carried
+            value = frame.evaluate(self.operand, place)
+            here = place.coordinates[-1].value(code).resize("i32").repeat(width) + lanes
+            is_better = value.compare("sgt" if self.combine == "max" else "slt", best)
+            return [_COMBINE[self.combine](best, value), is_better.select(here, found)]
+
+        start = [self.neutral(frame, self.combine, ELEMENTS[self.operand.type]), lanes.like(0)]
+        best, found = self.sweep(frame, corner, start, visit)
+        if not self.is_along:
+            return found
+        is_best = best.compare("eq", self.collapse(best, self.combine).repeat(width))
+        return self.collapse(is_best.select(found, 2**31 - 1), "min")
+
+
+@dataclass(eq=False)
+class Softmax(Lines):
+    """Produces every element of each line. `out` has the operand's shape."""
+
+    factor: float
+    is_logarithmic: bool
+
+    def parameters(self) -> Hashable:
+        return super().parameters(), self.factor, self.is_logarithmic
+
+    def operations(self) -> int:
+        return super().operations() + 16 * self.out.size
+
+    def emit(self, frame: Frame) -> None:
+        code, width = frame.code, self.width
+        floats = width * (-(-self.line[-1] // width) if self.is_along else self.line[-1])
+        stash = code.reserve(4 * floats) if 4 * floats <= _LARGEST_STACK_BYTES else None
+
+        def keep(number: Index, value: Vec) -> Vec:
+            if stash:
+                code.store(code.address(stash, number * width, "float"), value)
+            return value
+
+        def kept(number: Index, again: Callable[[], Vec]) -> Vec:
+            if stash is None:
+                return again()
+            return code.load(
+                code.address(stash, number * width, "float"), "float", width, changes=True
+            )
+
+        def below_peak(value: Vec) -> Vec:
+            return value - peak if self.factor == 1 else (value - peak) * self.factor
+
+        def find_peak(carried: list[Vec], place: Place, number: Index, _: object) -> list[Vec]:
+            return [carried[0].at_least(keep(number, frame.evaluate(self.operand, place)))]
+
+        def add_up(
+            carried: list[Vec], place: Place, number: Index, is_new: Vec | None
+        ) -> list[Vec]:
+            value = kept(number, lambda: frame.evaluate(self.operand, place))
+            power = elementary.exp_of_negative(below_peak(value))
+            if not self.is_logarithmic:
+                keep(number, power)
+            return [carried[0] + (is_new.select(power, 0) if is_new else power)]
+
+        def finish(_: list[Vec], place: Place, number: Index, __: object) -> list[Vec]:
+            if self.is_logarithmic:
+                result = (
+                    below_peak(kept(number, lambda: frame.evaluate(self.operand, place))) - divisor
+                )
+            else:
+                result = divisor * kept(
+                    number,
+                    lambda: elementary.exp_of_negative(
+                        below_peak(frame.evaluate(self.operand, place))
+                    ),
+                )
+            frame.write(self.out, self.expr, place, result)
+            return []
+
+        with self.each_row(frame) as row:
+            corner = self.corner(row)
+            (peaks,) = self.sweep(frame, corner, [self.neutral(frame, "max", "float")], find_peak)
+            peak = self.collapse(peaks, "max").repeat(width)
+            (sums,) = self.sweep(frame, corner, [peak.like(0)], add_up)
+            total = self.collapse(sums, "add")
+            divisor = (
+                elementary.log(total) if self.is_logarithmic else total.like(1) / total
+            ).repeat(width)
+            self.sweep(frame, corner, [], finish)

@@ -1,0 +1,174 @@
+"""The one window kernel: depthwise convolution and pooling.
+
+It works in float32 for every type, as sums of 8-bit products are exact there. Taps outside the
+image are left out, so its input needs no border.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from litelower_lowering.backends.jit.frame import Frame, Place
+from litelower_lowering.backends.jit.ir import Index, Vec
+from litelower_lowering.backends.jit.kernels.base import (
+    Kernel,
+    balanced,
+    box_reach,
+    constant_view,
+    each_tile,
+    floor_power_of_two,
+    tile_ranges,
+)
+from litelower_lowering.backends.jit.kernels.packing import aligned_zeros
+from litelower_lowering.backends.jit.targets import Target
+from litelower_lowering.backends.jit.views import View
+from litelower_models.graph import Array
+
+_TAPS_AT_ONCE = 5
+
+
+class Slide(NamedTuple):
+    """How a window moves along one axis."""
+
+    size: int
+    stride: int
+    dilation: int
+    before: int  # padding
+
+    def source(self, position: int, tap: int) -> int:
+        return position * self.stride + tap * self.dilation - self.before
+
+
+@dataclass(eq=False)
+class Window(Kernel):
+    """`out` and `source` are [batch, height, width, channels]; each row has a tap in the image."""
+
+    source: View
+    down: Slide
+    across: Slide
+    combine: Literal["weighted", "sum", "max"]
+    weights: Callable[[], Array] | None = None  # the bias and then each tap, by channel
+    packed: View | None = field(default=None, init=False)
+    width: int = field(default=1, init=False)
+    pixels: int = field(default=1, init=False)
+
+    def inputs(self) -> list[View]:
+        return [self.source, self.packed] if self.packed else [self.source]
+
+    def change_views(self, change: Callable[[View], View]) -> None:
+        super().change_views(change)
+        self.source = change(self.source)
+
+    def operations(self) -> int:
+        return 2 * self.out.size * self.down.size * self.across.size
+
+    def prepare(self, target: Target) -> None:
+        _, _, length, channels = self.out.shape
+        held = min(self.across.size, _TAPS_AT_ONCE)
+        most = min(target.registers - held - 2, 8 if self.across.size < 16 else 6)
+        # Where rows are short, more channels at once keep as many sums in flight.
+        registers = 2 if 2 * (length + held + 1) <= target.registers else 1
+        self.width = floor_power_of_two(min(channels, registers * target.lanes))
+        self.pixels = balanced(length, most)
+        self.tiles = (1, 1)
+        if self.weights:
+            chosen = tile_ranges(channels, self.width)[0][:, None] + np.arange(self.width)
+            ordered = self.weights()[:, chosen].swapaxes(0, 1)
+            packed = aligned_zeros(4 * ordered.size).view(np.float32)
+            packed.reshape(ordered.shape)[...] = ordered
+            self.packed = constant_view(packed)
+
+    def parameters(self) -> Hashable:
+        return self.down, self.across, self.combine, self.width, self.pixels
+
+    def reach(self, view: View) -> tuple[Array, Array]:
+        low, high = super().reach(view) if view.shape == self.out.shape else (None, None)
+        if view != self.source:
+            assert low is not None and high is not None
+            return low, high
+        down, (batch, height, *_) = self.down, self.out.shape
+        first = np.arange(height) * down.stride - down.before
+        last = first + (down.size - 1) * down.dilation
+        lines = (first.clip(0, view.shape[1] - 1), last.clip(0, view.shape[1] - 1))
+        near, far = box_reach(view, [tile_ranges(batch, 1), lines])
+        if low is None or high is None:
+            return near, far
+        return np.minimum(low, near), np.maximum(high, far)
+
+    def emit(self, frame: Frame) -> None:
+        code, down = frame.code, self.down
+        with self.each_row(frame) as row:
+            batch, y = self.corner(row)
+            top = y * down.stride + -down.before
+            taps = self._taps_inside(top.value(code))
+            starts = tile_ranges(self.out.shape[2], self.pixels)[0].tolist()
+            for is_plain, group in groupby(starts, self._is_plain):
+                stretch = list(group)
+                if is_plain:
+                    with code.loop(stretch[0], stretch[-1] + 1, self.pixels) as loop:
+                        self._emit_tile(frame, (batch, y, loop.index), top, taps)
+                else:
+                    for start in stretch:
+                        self._emit_tile(frame, (batch, y, Index(None, start)), top, taps)
+
+    def _is_plain(self, start: int) -> bool:
+        """Whether a tile is in its regular place, with every tap inside the image."""
+        right = self.across.source(start + self.pixels - 1, self.across.size - 1)
+        is_inside = self.across.source(start, 0) >= 0 and right < self.source.shape[2]
+        return is_inside and start % self.pixels == 0
+
+    def _taps_inside(self, top: Vec) -> tuple[Vec | int, Vec | int]:
+        down, height = self.down, self.source.shape[1]
+        if down.before == 0 and down.source(self.out.shape[1] - 1, down.size - 1) < height:
+            return 0, down.size
+        first = ((-top).at_least(0) + (down.dilation - 1)) / down.dilation
+        stop = (-top + (height + down.dilation - 1)) / down.dilation
+        return first, stop.at_most(down.size)
+
+    def _emit_tile(
+        self, frame: Frame, corner: Sequence[Index], top: Index, taps: tuple[Vec | int, Vec | int]
+    ) -> None:
+        code, across, width = frame.code, self.across, self.width
+        batch, y, x = corner
+        with each_tile(frame, self.out.shape[3], width) as (vector, channel):
+
+            def weight(tap: Index) -> Vec:
+                assert self.packed is not None
+                position = (vector * (self.down.size * across.size + 1) + tap + 1) * width
+                return code.load(frame.address(self.packed, [position]), "float", width)
+
+            neutral = code.constant(-math.inf if self.combine == "max" else 0, "float", width)
+            initial = weight(Index(None, -1)) if self.packed else neutral
+            with code.loop(*taps, 1, [initial] * self.pixels) as loop:
+                line, sums = top + loop.index * self.down.dilation, loop.carried
+                for first in range(0, across.size, _TAPS_AT_ONCE):
+                    # In the order of the input, so that each element is loaded once.
+                    uses = sorted(
+                        (across.source(pixel, tap), pixel, tap)
+                        for tap in range(first, min(first + _TAPS_AT_ONCE, across.size))
+                        for pixel in range(self.pixels)
+                    )
+                    with code.scope():
+                        for offset, pixel, tap in uses:
+                            at = x * across.stride + offset
+                            if at.variable is None and not 0 <= at.constant < self.source.shape[2]:
+                                continue
+                            place = Place((batch, line, at, channel), 3, width)
+                            value = frame.value(self.source, place).repeat(width)
+                            if self.combine == "weighted":
+                                factor = weight(loop.index * across.size + tap)
+                                sums[pixel] = value.fma(factor, sums[pixel])
+                            elif self.combine == "sum":
+                                sums[pixel] += value
+                            else:
+                                sums[pixel] = sums[pixel].at_least(value)
+            for pixel, total in enumerate(loop.carried):
+                frame.write(
+                    self.out, self.expr, Place((batch, y, x + pixel, channel), 3, width), total
+                )

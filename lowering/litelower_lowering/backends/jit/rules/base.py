@@ -1,0 +1,105 @@
+"""The table of rules. A rule checks a node and returns how to emit it, or raises `Refused`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from litelower_lowering.backends.base import Refusal
+from litelower_lowering.backends.jit.expressions import Expr
+from litelower_lowering.backends.jit.lowering import Emit, rounded
+from litelower_lowering.backends.jit.views import ITEM_BYTES, LOWEST
+from litelower_lowering.definition import Op, Operator
+from litelower_lowering.ops.fused_activation import Activation
+from litelower_lowering.steps import Step
+from litelower_lowering.values import Value
+from litelower_models.diagnostics import Code
+
+JIT_OPERATOR = Code("jit-operator", "note", "The jit back end has no kernel for this operator.")
+JIT_LIMIT = Code(
+    "jit-limit",
+    "note",
+    "The jit back end has a kernel for this operator, but not for this node's types, sizes or "
+    "form. The next back end is asked.",
+)
+
+# Scaling by a little more makes the rounding of ties go away from zero, as LiteRT's does.
+AWAY = 1 + 2.0**-22
+
+_MOST_ELEMENTS = 2**31 - 1  # positions that are looked up have 32 bits
+_TYPES = frozenset(ITEM_BYTES) - {"bfloat16"}
+
+Rule = Callable[[Step, Any], Emit]
+_Rule = TypeVar("_Rule", bound=Rule)
+_RULES: dict[type[Op] | str, tuple[Rule, frozenset[str]]] = {}
+
+
+class Refused(Exception):
+    pass
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Refused(reason)
+
+
+def rule(*kinds: type[Op] | str, takes: tuple[str, ...] = ()) -> Callable[[_Rule], _Rule]:
+    """Register a rule for `Op` classes and their subclasses, or for builtin operators by name.
+
+    `takes` lifts the general limits on "empty" tensors and on "complex64" ones.
+    """
+
+    def register(function: _Rule) -> _Rule:
+        _RULES.update(dict.fromkeys(kinds, (function, frozenset(takes))))
+        return function
+
+    return register
+
+
+def covers(definition: Operator) -> bool:
+    return _find(definition, definition.op) is not None
+
+
+def lower(step: Step) -> Emit | Refusal:
+    assert step.definition is not None and step.op is not None
+    found = _find(step.definition, type(step.op))
+    if found is None:
+        return Refusal(JIT_OPERATOR, f"it has no kernel for {step.name}")
+    function, takes = found
+    try:
+        for value in (*step.operands, *step.outputs):
+            if not value.is_constant:
+                require(not value.dynamic, f"the shape of tensor {value.index} is not fixed")
+                require(value.type in _TYPES or value.type in takes, f"it takes no {value.type}")
+            require(0 not in value.shape or "empty" in takes, "it takes no empty tensors here")
+            require(value.size <= _MOST_ELEMENTS, "it takes tensors below 2^31 elements")
+        require(not any(v.is_variable for v in step.outputs), "it writes no variable tensors")
+        return function(step, step.op)
+    except Refused as refusal:
+        return Refusal(JIT_LIMIT, str(refusal))
+
+
+def _find(definition: Operator, op: type[Op]) -> tuple[Rule, frozenset[str]] | None:
+    # A user's subclass may compute anything, so only our own classes inherit a rule.
+    if not op.__module__.startswith(("litelower_lowering.", "abc")):
+        return None
+    keys = op.__mro__ if definition.is_custom else (definition.name, *op.__mro__)
+    return next((_RULES[key] for key in keys if key in _RULES), None)
+
+
+def scale(value: Value) -> float:
+    """What one unit of a tensor stands for."""
+    return value.per_tensor().scale if value.type in LOWEST else 1.0
+
+
+def activated(expr: Expr, activation: Activation, output: Value) -> Expr:
+    """Finish a result: a real number, or for a quantized output a number of its steps."""
+    if output.type in LOWEST:
+        return rounded(expr, output, activation.limits(output))
+    return expr.apply("tanh") if activation is Activation.TANH else expr.clamp(*activation.bounds)
+
+
+def require_activation(activation: Activation, output: Value) -> None:
+    is_known = activation.name.startswith(("NONE", "RELU"))
+    is_tanh = activation is Activation.TANH and output.type == "float32"
+    require(is_known or is_tanh, f"it has no fused {activation.name} for {output.type}")

@@ -1,0 +1,134 @@
+"""Calls of subgraphs, which are compiled in place, and variables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from litelower_lowering.backends.base import Refusal
+from litelower_lowering.backends.jit.lowering import Emit, Lowering, buffer_for, held_shape
+from litelower_lowering.backends.jit.rules.base import Refused, lower, require, rule
+from litelower_lowering.backends.jit.sequence import Jump, Label
+from litelower_lowering.backends.jit.views import View, like
+from litelower_lowering.ops.control_flow import Call, If, While
+from litelower_lowering.ops.resources import AssignVariable, ReadVariable
+from litelower_lowering.steps import Graph, Step
+from litelower_lowering.values import Value
+
+# Emits a subgraph for the views of its arguments, and gives those of its results. A constant or an
+# empty tensor needs no view.
+_Body = Callable[[Lowering, Sequence[View | None]], list[View | None]]
+
+
+def _views(b: Lowering, values: Sequence[Value]) -> list[View | None]:
+    return [b.view(value) if value.size and value.type != "resource" else None for value in values]
+
+
+def _bind(b: Lowering, values: Sequence[Value], views: Sequence[View | None]) -> None:
+    for value, view in zip(values, views, strict=True):
+        if view is not None and not value.is_constant:
+            b.bind(value, view)
+
+
+def _body(graph: Graph) -> _Body:
+    steps = [step for step in graph.steps if step.verdict != "folded"]
+    recipes: list[Emit] = []
+    for value in (*graph.inputs, *graph.outputs):
+        require(value.size or value.is_constant, "its subgraph passes an empty tensor")
+        require(not value.dynamic and not value.is_variable, "its subgraph is not static")
+    for step in steps:
+        where = f"node {step.index} {step.name} of subgraph {graph.index}"
+        require(step.verdict == "ready", f"{where} cannot be compiled")
+        if isinstance(recipe := lower(step), Refusal):
+            raise Refused(f"{where}: {recipe.reason}")
+        recipes.append(recipe)
+
+    def emit(b: Lowering, arguments: Sequence[View | None]) -> list[View | None]:
+        _bind(b, graph.inputs, arguments)
+        b.emit(steps, recipes)
+        return _views(b, graph.outputs)
+
+    return emit
+
+
+def _register(value: Value) -> View:
+    """A buffer that several paths or turns write."""
+    view = like(buffer_for(value), held_shape(value))
+    view.buffer.is_mutable = True
+    return view
+
+
+@rule(Call, takes=("empty",))
+def _call(step: Step, op: Call) -> Emit:
+    if op.chain is None:
+        return _loop(step, op) if isinstance(op, While) else _branch(step, op)
+    bodies = [_body(graph) for graph in op.chain]
+
+    def emit(b: Lowering) -> None:
+        views = _views(b, op.arguments(step))
+        for body in bodies:
+            views = body(b, views)
+        _bind(b, step.outputs, views)
+
+    return emit
+
+
+def _branch(step: Step, op: Call) -> Emit:
+    assert isinstance(op, If)
+    then, otherwise = _body(op.then), _body(op.otherwise)
+
+    def emit(b: Lowering) -> None:
+        arguments, skip, end = _views(b, op.arguments(step)), Label(), Label()
+        results = [None if output.is_constant else _register(output) for output in step.outputs]
+        b.add(Jump(skip, unless=b.view(step.input())))
+        for body, after in ((then, [Jump(end), skip]), (otherwise, [end])):
+            for result, view in zip(results, body(b, arguments), strict=True):
+                if result and view:
+                    b.assign(result, view)
+            for item in after:
+                b.add(item)
+        _bind(b, step.outputs, results)
+
+    return emit
+
+
+def _loop(step: Step, op: While) -> Emit:
+    cond, body = _body(op.cond), _body(op.body)
+
+    def emit(b: Lowering) -> None:
+        carried, start, end = _views(b, step.operands), Label(), Label()
+        changing = {}
+        for i, view in enumerate(carried):
+            if view and not op.invariant[i]:
+                carried[i] = changing[i] = _register(step.input(i))
+                b.assign(changing[i], view)
+        b.add(start)
+        b.add(Jump(end, unless=cond(b, carried)[0]))
+        # By way of copies, as one result may be a view of what another overwrites.
+        results = {
+            i: b.copy(view) for i, view in enumerate(body(b, carried)) if view and i in changing
+        }
+        for i, view in results.items():
+            b.assign(changing[i], view)
+        b.add(Jump(start))
+        b.add(end)
+        _bind(b, step.outputs, carried)
+
+    return emit
+
+
+@rule(ReadVariable, AssignVariable)
+def _variable(step: Step, op: ReadVariable | AssignVariable) -> Emit:
+    variable = op.static
+    require(variable and variable.is_initialised, "it takes variables that are set at load")
+    assert variable is not None
+    value = step.output if isinstance(op, ReadVariable) else step.input(1)
+    require((value.type, value.shape) == (variable.type, variable.shape), "its variable differs")
+
+    def emit(b: Lowering) -> None:
+        state = b.state(value, b.runtime.variable(variable))
+        if isinstance(op, ReadVariable):
+            b.bind(value, b.copy(state))
+        else:
+            b.copy_out(value, state)
+
+    return emit

@@ -1,0 +1,164 @@
+"""Nodes that read at computed places: gathers, whose indices are checked, and resizes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from litelower_lowering.backends.jit.expressions import Expr, constant, load
+from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
+from litelower_lowering.backends.jit.lowering import Emit, Lowering, rounded, zero_point
+from litelower_lowering.backends.jit.rules.base import AWAY, require, rule
+from litelower_lowering.backends.jit.views import LOWEST, View, like, table, temporary
+from litelower_lowering.checks import INDEX_RANGE, with_size
+from litelower_lowering.ops.indexing import EmbeddingLookup, Gather, GatherNd
+from litelower_lowering.ops.padding import MirrorPad
+from litelower_lowering.ops.resize import ResizeBilinear, ResizeNearest
+from litelower_lowering.steps import Step
+from litelower_lowering.values import Value
+from litelower_models.diagnostics import Fault
+from litelower_models.graph import Array, Shape
+
+
+def stray_index(stray: int, count: int, source: Value) -> Fault:
+    message = f"tensor {source.index} holds the index {stray}, outside [0, {count})"
+    return Fault(INDEX_RANGE, message, tensor=source.index)
+
+
+def _positions(b: Lowering, step: Step, source: Value, view: View, count: int) -> Expr:
+    """Indices as int32. Those outside [0, count) are clamped, and then fail the call."""
+    indices = load(view) + zero_point(source)
+    if not source.is_constant:
+        is_bad = indices.apply("slt", 0).apply("or", indices.apply("sge", count))
+        b.check(step, indices, is_bad, lambda stray: stray_index(stray, count, source))
+    return indices.clamp(0, count - 1).cast("int32")
+
+
+def _picked(data: View, first: int, last: int, shape: Shape) -> View:
+    """`data` with the axes from `first` up to `last` replaced by ones that indices walk along."""
+    return View(
+        data.buffer,
+        (*data.shape[:first], *shape, *data.shape[last:]),
+        (*data.strides[:first], *[0] * len(shape), *data.strides[last:]),
+        data.offset,
+    )
+
+
+def _spread(indices: View, axes: Sequence[int], shape: Shape) -> View:
+    """`indices` along `axes` of `shape`."""
+    strides = dict(zip(axes, indices.strides, strict=True))
+    return View(
+        indices.buffer, shape, tuple(strides.get(a, 0) for a in range(len(shape))), indices.offset
+    )
+
+
+def _gather_into(b: Lowering, step: Step, data: Value, picked: View, displacement: Expr) -> None:
+    shift = zero_point(data) - zero_point(step.output)
+    b.add(Elementwise(b.fresh(step.output), load(picked, displacement) + shift))
+
+
+@rule(Gather, EmbeddingLookup)
+def _gather(step: Step, op: Gather | EmbeddingLookup) -> Emit:
+    data, indices = step.operands if isinstance(op, Gather) else step.operands[::-1]
+    axis, shared = (op.axis, op.batch_dims) if isinstance(op, Gather) else (0, 0)
+    require(data.type == step.output.type, "it does not dequantize a table")
+
+    def emit(b: Lowering) -> None:
+        view, given = b.view(data), b.view(indices)
+        if indices.is_constant and not indices.shape:
+            b.bind(step.output, view.at(axis, indices.ints()[0]))
+            return
+        axes = [*range(shared), *range(axis, axis + indices.rank - shared)]
+        positions = _positions(b, step, indices, given, data.shape[axis])
+        positions = positions.with_views(lambda each: _spread(each, axes, step.output.shape))
+        picked = _picked(view, axis, axis + 1, indices.shape[shared:])
+        _gather_into(b, step, data, picked, positions * view.strides[axis])
+
+    return emit
+
+
+@rule(GatherNd)
+def _gather_nd(step: Step, op: GatherNd) -> Emit:
+    data, indices = step.operands
+
+    def emit(b: Lowering) -> None:
+        view, given, displacement = b.view(data), b.view(indices), constant(0, "int32")
+        for axis in range(indices.shape[-1]):
+            positions = _positions(b, step, indices, given.at(-1, axis), data.shape[axis])
+            displacement += positions * view.strides[axis]
+        axes = range(indices.rank - 1)
+        displacement = displacement.with_views(lambda each: _spread(each, axes, step.output.shape))
+        _gather_into(
+            b, step, data, _picked(view, 0, indices.shape[-1], indices.shape[:-1]), displacement
+        )
+
+    return emit
+
+
+def _along(view: View, axis: int, sources: Array) -> Expr:
+    """`view` with an axis replaced by its elements at `sources`."""
+    picked = _picked(view, axis, axis + 1, sources.shape)
+    offsets = table((sources * view.strides[axis]).astype(np.int32))
+    return load(picked, load(_spread(offsets, [axis], picked.shape)))
+
+
+def _resample(b: Lowering, view: View, axis: int, sources: Array) -> View:
+    if np.array_equal(sources, np.arange(view.shape[axis])):
+        return view
+    result = like(view.buffer, with_size(view.shape, axis, sources.size), view.order())
+    b.add(Elementwise(result, _along(view, axis, sources)))
+    return result
+
+
+@rule(MirrorPad)
+def _mirror_pad(step: Step, op: MirrorPad) -> Emit:
+    def emit(b: Lowering) -> None:
+        view = b.view(step.input())
+        for axis, widths in reversed(list(enumerate(op.widths))):
+            places = np.arange(view.shape[axis])
+            sources = np.pad(places, widths, "symmetric" if op.repeats_edge else "reflect")
+            view = _resample(b, view, axis, sources)
+        b.bind(step.output, view)
+
+    return emit
+
+
+@rule(ResizeNearest)
+def _resize_nearest(step: Step, op: ResizeNearest) -> Emit:
+    def emit(b: Lowering) -> None:
+        view = b.view(step.input())
+        b.bind(step.output, _resample(b, _resample(b, view, 2, op.sources(1)), 1, op.sources(0)))
+
+    return emit
+
+
+@rule(ResizeBilinear)
+def _resize_bilinear(step: Step, op: ResizeBilinear) -> Emit:
+    source, output = step.input(), step.output
+
+    def blend(view: View, axis: int) -> Expr:
+        lower, upper, weight = op.sources(axis - 1, source.type)
+        shape = with_size(view.shape, axis, weight.size)
+        near, far = (load(_spread(table(w), [axis], shape)) for w in (1 - weight, weight))
+        return _along(view, axis, lower) * near + _along(view, axis, upper) * far
+
+    def emit(b: Lowering) -> None:
+        view = b.view(source)
+        if op.input_size in (op.size, (1, 1)):
+            b.bind(output, view.broadcast(output.shape))
+            return
+        # Across first, on the few rows of the input; each output row is then two of those.
+        across = temporary(with_size(view.shape, 2, op.size[1]))
+        result = blend(view, 2)
+        if source.type in LOWEST:
+            result = (result + zero_point(source)) * AWAY - zero_point(output)
+        b.add(Elementwise(across, result))
+        result = blend(across, 1)
+        b.add(
+            Elementwise(
+                b.fresh(output), rounded(result, output) if source.type in LOWEST else result
+            )
+        )
+
+    return emit

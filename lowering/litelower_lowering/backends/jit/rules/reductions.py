@@ -1,0 +1,114 @@
+"""Nodes that combine the elements along some axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from litelower_lowering.backends.jit.expressions import Expr, load, produced
+from litelower_lowering.backends.jit.kernels import reduction
+from litelower_lowering.backends.jit.kernels.reduction import Combine, Reduction
+from litelower_lowering.backends.jit.lowering import Emit, Lowering, rounded, zero_point
+from litelower_lowering.backends.jit.rules.base import AWAY, require, rule, scale
+from litelower_lowering.backends.jit.views import LOWEST, View, temporary
+from litelower_lowering.ops.normalization import L2Normalization, LogSoftmax, Softmax
+from litelower_lowering.ops.reduction import Reduce
+from litelower_lowering.ops.searching import ArgExtreme
+from litelower_lowering.steps import Step
+from litelower_lowering.values import Value
+
+_COMBINATIONS: dict[str, Combine] = {
+    "sum": "add", "mean": "add", "prod": "mul", "max": "max", "min": "min", "any": "max", "all": "min",
+}  # fmt: skip
+
+
+def as_lines(b: Lowering, view: View, axes: Sequence[int], output: Value) -> tuple[View, View]:
+    """A view with its kept axes first and `axes` last, and a new tensor for the kept ones."""
+    kept = [axis for axis in range(len(view.shape)) if axis not in axes]
+    lines = view.permute([*kept, *(axis for axis in view.order() if axis in axes)])
+    out = b.fresh(output, lines.shape[: len(kept)], view.permute(kept).order())
+    return lines.insert(len(kept)).insert(0), out.insert(0)
+
+
+@rule(
+    "SUM",
+    "MEAN",
+    "REDUCE_PROD",
+    "REDUCE_MAX",
+    "REDUCE_MIN",
+    "REDUCE_ANY",
+    "REDUCE_ALL",
+    takes=("empty",),
+)
+def _reduce(step: Step, op: Reduce) -> Emit:
+    source, output, kind = step.input(), step.output, op.kind
+    require(op.count, "it reduces no empty axis")
+    is_extreme = _COMBINATIONS[kind] in ("max", "min")
+    if source.type in LOWEST:
+        require(is_extreme or (op.requantizes and kind != "prod"), f"it has no {kind} of this type")
+    else:
+        require(kind != "mean" or source.type == "float32", "it has no mean of integers")
+        require(is_extreme or source.type != "bool", f"it has no {kind} of booleans")
+
+    def emit(b: Lowering) -> None:
+        lines, out = as_lines(b, b.view(source), op.axes, output)
+        operand = load(lines).cast("int32") if source.type == "bool" else load(lines)
+        result = produced(operand.type)
+        if op.requantizes and not is_extreme:
+            factor = AWAY * scale(source) / scale(output) / (op.count if kind == "mean" else 1)
+            result = rounded(result * factor, output)
+        else:
+            result = result / op.count if kind == "mean" else result
+            result = (result + (zero_point(source) - zero_point(output))).cast(out.buffer.type)
+        b.add(Reduction(out, result, operand, len(out.shape), _COMBINATIONS[kind]))
+
+    return emit
+
+
+@rule(ArgExtreme)
+def _position(step: Step, op: ArgExtreme) -> Emit:
+    require(step.input().type != "bool", "it takes no booleans")
+
+    def emit(b: Lowering) -> None:
+        lines, out = as_lines(b, b.view(step.input()), [op.axis], step.output)
+        result, combine = produced("int32").cast(op.type), _COMBINATIONS[step.name[-3:].lower()]
+        b.add(Reduction(out, result, load(lines), len(out.shape), combine, finds_position=True))
+
+    return emit
+
+
+@rule(Softmax, LogSoftmax)
+def _softmax(step: Step, op: Softmax | LogSoftmax) -> Emit:
+    source, output = step.input(), step.output
+    require(source.type != "int16", "LiteRT's int16 tables are further than one step from exact")
+    is_logarithmic = isinstance(op, LogSoftmax)
+    factor = scale(source) * (op.beta if isinstance(op, Softmax) else 1)
+
+    def emit(b: Lowering) -> None:
+        view, widths = b.held(source)
+        if widths or view.shape[-1] != source.shape[-1]:  # a pending reshape of the others is fine
+            view = b.view(source)
+        out = b.fresh(output, view.shape, view.order())
+        result: Expr = produced()
+        if output.type in LOWEST:
+            result = rounded(result * (1 / scale(output)), output)
+        # Scaling after the peak is taken away keeps large inputs exact.
+        operand = load(view.insert(0)) * math.copysign(1, factor)
+        kept = len(view.shape)
+        b.add(reduction.Softmax(out.insert(0), result, operand, kept, abs(factor), is_logarithmic))
+
+    return emit
+
+
+@rule(L2Normalization)
+def _l2_normalization(step: Step, op: L2Normalization) -> Emit:
+    require(step.input().type == "float32", "it normalises only float32")
+
+    def emit(b: Lowering) -> None:
+        view = b.view(step.input()).insert(0)
+        norms, kept = temporary(view.shape[:-1]), len(view.shape) - 1
+        norm = produced().apply("sqrt").apply("max", 1e-6)
+        b.add(Reduction(norms, norm, load(view) * load(view), kept, "add"))
+        b.compute(step.output, load(view) / load(norms.insert(kept, view.shape[-1])), view.shape)
+
+    return emit

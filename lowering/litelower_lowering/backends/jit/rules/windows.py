@@ -1,0 +1,159 @@
+"""Depthwise convolution and pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import numpy as np
+
+from litelower_lowering.backends.jit.expressions import Expr, constant, load, produced
+from litelower_lowering.backends.jit.kernels.reduction import Reduction
+from litelower_lowering.backends.jit.kernels.window import Slide, Window
+from litelower_lowering.backends.jit.lowering import Emit, Lowering, rounded, zero_point
+from litelower_lowering.backends.jit.rules.arithmetic import Arithmetic, numbered
+from litelower_lowering.backends.jit.rules.base import activated, require, require_activation, rule
+from litelower_lowering.backends.jit.rules.reductions import as_lines
+from litelower_lowering.backends.jit.views import LOWEST, View, table
+from litelower_lowering.ops import window as geometry
+from litelower_lowering.ops.convolution import Conv
+from litelower_lowering.ops.fused_activation import Activation
+from litelower_lowering.ops.pooling import Pool
+from litelower_lowering.steps import Step
+from litelower_models.graph import Array, Shape
+
+_WIDEST_WINDOW = 64  # its taps are unrolled
+_WIDEST_SPAN = 256  # each tile that reaches over an edge has code of its own
+_TRANSPOSED = (0, 2, 1, 3)
+_AVERAGE_AWAY = 1 + 2.0**-20  # an average is often a tie, which must go away from zero
+
+
+def is_depthwise(step: Step, op: Conv) -> bool:
+    data = step.input()
+    if data.rank != 4 or op.groups != data.shape[-1]:
+        return False
+    return op.groups > 1 and step.output.shape[-1] // op.groups < 8
+
+
+def _slides(window: geometry.Window) -> list[Slide]:
+    require(max(window.size) <= _WIDEST_WINDOW, f"it takes windows up to {_WIDEST_WINDOW} wide")
+    require(max(window.span) <= _WIDEST_SPAN, f"it takes windows that span up to {_WIDEST_SPAN}")
+    before = (pair[0] for pair in window.padding)
+    return [
+        Slide(*each)
+        for each in zip(window.size, window.strides, window.dilation, before, strict=True)
+    ]
+
+
+def _counts(slide: Slide, length: int, positions: int) -> Array:
+    """How many taps fall inside the image, at each position."""
+    starts = np.arange(positions)[:, None] * slide.stride - slide.before
+    seen = starts + np.arange(slide.size) * slide.dilation
+    return np.asarray(((seen >= 0) & (seen < length)).sum(axis=1))
+
+
+def _sees_image(slides: Sequence[Slide], image: Shape, output: Shape) -> bool:
+    """Whether every position has a tap inside the image."""
+    return all(
+        (s.dilation == 1 and s.before < s.size and s.source(positions - 1, 0) < length)
+        or _counts(s, length, positions).all()
+        for s, length, positions in zip(slides, image[1:], output[1:], strict=False)
+    )
+
+
+def _slide(
+    b: Lowering,
+    out: View,
+    result: Expr,
+    source: View,
+    slides: Sequence[Slide],
+    combine: Literal["weighted", "sum", "max"],
+    weights: Callable[[Sequence[int]], Array] | None = None,
+) -> None:
+    """`weights` takes the order of the image's axes."""
+    if source.strides[-1] != 1 and source.shape[-1] > 1:
+        source = b.copy(source)
+    # Tiles lie across the image, so a tall, narrow one is turned.
+    axes = _TRANSPOSED if out.shape[2] < min(out.shape[1], 4) else (0, 1, 2, 3)
+    result = result.with_views(lambda view: view.permute(axes))
+    down, across = slides[axes[1] - 1], slides[axes[2] - 1]
+    taps = weights and (lambda: weights(axes))
+    b.add(Window(out.permute(axes), result, source.permute(axes), down, across, combine, taps))
+
+
+def depthwise(step: Step, op: Conv) -> Emit:
+    data, output, own = step.input(), step.output, _slides(op.window)
+    channels = output.shape[-1]
+    require(_sees_image(own, data.shape, output.shape), "some of its windows see only padding")
+
+    def emit(b: Lowering) -> None:
+        arithmetic = Arithmetic(b, step, op, 1, 1, in_floats=True)
+        view, pending = b.padded(data)
+        slides = [
+            s._replace(before=s.before + p[0]) for s, p in zip(own, pending[1:], strict=False)
+        ]
+        if (
+            not pending
+            or any((*pending[0], *pending[3]))
+            or max(map(max, pending)) > 16
+            or not _sees_image(slides, view.shape, output.shape)
+        ):
+            view, slides = b.view(data), own
+        view = b.reshape(view.insert(4, channels // op.groups), (*view.shape[:3], channels))
+
+        def weights(axes: Sequence[int]) -> Array:
+            (values, point), bias = arithmetic.values(), arithmetic.initial()
+            taps = values().transpose(op.filter_axes).transpose(axes).reshape(channels, -1)
+            rows = np.zeros((1 + taps.shape[1], channels), np.float32)
+            rows[0], rows[1:] = 0 if bias is None else bias, taps.T
+            rows[1:] -= point
+            return rows
+
+        result = arithmetic.finish(output.shape, numbered(channels))
+        _slide(b, b.fresh(output), result, view, slides, "weighted", weights)
+
+    return emit
+
+
+@rule("MAX_POOL_2D", "AVERAGE_POOL_2D")
+def _pool(step: Step, op: Pool) -> Emit:
+    source, output, window = step.input(), step.output, op.window
+    require_activation(op.activation, output)
+    is_global = output.shape[1:3] == (1, 1)
+    slides = [] if is_global else _slides(window)
+    require(_sees_image(slides, source.shape, output.shape), "some windows see only padding")
+
+    def finish(count: Expr) -> Expr:
+        result = produced() if op.kind == "max" else produced() / count
+        if source.type not in LOWEST:
+            return activated(result, op.activation, output)
+        if op.kind == "max":
+            result += zero_point(source) - zero_point(output)
+        else:
+            result = (result + zero_point(source)) * _AVERAGE_AWAY - zero_point(output)
+        is_free = op.activation is Activation.NONE
+        return rounded(result, output) if is_free else activated(result, op.activation, output)
+
+    def emit_global(b: Lowering) -> None:
+        view = b.view(source)
+        for axis, (size, (before, _)) in enumerate(
+            zip(window.size, window.padding, strict=True), 1
+        ):
+            view = view.slice(axis, 0, min(size - before, view.shape[axis]))
+        lines, out = as_lines(b, view, (1, 2), output)
+        result = finish(constant(view.shape[1] * view.shape[2]))
+        b.add(
+            Reduction(
+                out, result, load(lines), len(out.shape), "max" if op.kind == "max" else "add"
+            )
+        )
+
+    def emit(b: Lowering) -> None:
+        counts = np.outer(*map(_counts, slides, source.shape[1:], output.shape[1:]))
+        count = load(table(counts.astype(np.float32)[..., None]).broadcast(output.shape))
+        result = finish(constant(counts.max()) if counts.min() == counts.max() else count)
+        _slide(
+            b, b.fresh(output), result, b.view(source), slides, "max" if op.kind == "max" else "sum"
+        )
+
+    return emit_global if is_global else emit

@@ -1,0 +1,97 @@
+"""The instruction sets that kernels are generated for."""
+
+from __future__ import annotations
+
+import platform
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    architecture: str
+    cpu: str
+    features: tuple[str, ...]  # what the processor must have, by LLVM's names
+    lanes: int  # 32-bit lanes in a vector register
+    registers: int
+    # Instructions that add products to 32-bit lanes, by the type of their activations. Where the
+    # name is empty, LLVM finds instructions for the arithmetic written out.
+    dots: tuple[tuple[str, str], ...]
+    # Whether the project's benchmarks have shown it ahead of XNNPACK on real hardware.
+    measured: bool = False
+
+    def dot(self, activations: str) -> str | None:
+        return dict(self.dots).get(activations)
+
+    @property
+    def byte_activations(self) -> str:
+        """How 8-bit activations are stored between kernels.
+
+        Without a byte dot product they are widened, as the 16-bit sums of vpmaddubsw saturate.
+        """
+        return self.dots[0][0]
+
+
+_AVX2 = ("avx2", "fma", "f16c", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+_AVX512_DOTS = (
+    ("uint8", "llvm.x86.avx512.vpdpbusd.512"),
+    ("int16", "llvm.x86.avx512.vpdpwssd.512"),
+)
+
+# The best comes first.
+TARGETS = (
+    Target(
+        "avx512-bf16", "x86_64", "x86-64-v4", (*_AVX512, "avx512bf16"), 16, 32,
+        (*_AVX512_DOTS, ("bfloat16", "llvm.x86.avx512bf16.dpbf16ps.512")),
+    ),
+    Target("avx512-vnni", "x86_64", "x86-64-v4", _AVX512, 16, 32, _AVX512_DOTS),
+    Target(
+        "avx2-vnni", "x86_64", "x86-64-v3", (*_AVX2, "avxvnni"), 8, 16,
+        (("uint8", "llvm.x86.avx512.vpdpbusd.256"), ("int16", "llvm.x86.avx512.vpdpwssd.256")),
+    ),
+    Target(
+        "avx2", "x86_64", "x86-64-v3", _AVX2, 8, 16, (("int16", "llvm.x86.avx2.pmadd.wd"),),
+        measured=True,
+    ),
+    Target(
+        "neon-dot", "aarch64", "generic", ("neon", "dotprod"), 4, 32,
+        (("int8", "llvm.aarch64.neon.sdot.v4i32.v16i8"), ("int16", "")),
+    ),
+)  # fmt: skip
+
+
+@cache
+def runnable_targets() -> tuple[Target, ...]:
+    """The targets that this processor can run, the best first."""
+    from llvmlite import binding
+
+    if sys.platform == "win32":  # the workers and the cache's permissions rely on POSIX
+        return ()
+    architecture = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
+    try:
+        present = binding.get_host_cpu_features()
+    except RuntimeError:
+        return ()
+    return tuple(
+        target
+        for target in TARGETS
+        if target.architecture == architecture and all(map(present.get, target.features))
+    )
+
+
+def host_target() -> Target | None:
+    return next(iter(runnable_targets()), None)
+
+
+@cache
+def private_cache_bytes() -> int:
+    """The size of one core's level 2 cache, or a common one where the system does not tell."""
+    try:
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return min(max(int(size.strip().removesuffix("K")), 256), 2048) * 1024
+    except (OSError, ValueError):
+        return 512 * 1024
