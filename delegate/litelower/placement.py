@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, Literal
 
+from litelower.ordering import default_order as default_order
 from litelower_lowering.backends.base import Backend, Refusal
 from litelower_lowering.backends.host import ForeignBackend, HostBackend, is_trusted
 from litelower_lowering.backends.numpy import NumpyBackend
@@ -38,10 +39,6 @@ def make_backend(name: str) -> Backend:
     module = import_module(f"litelower_lowering.backends.{name}")
     backend: Backend = getattr(module, _BACKEND_CLASSES[name])()
     return backend
-
-
-def default_order() -> Sequence[str]:
-    return ("xnnpack", "numpy")
 
 
 class Placer:

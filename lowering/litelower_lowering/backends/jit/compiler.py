@@ -41,12 +41,24 @@ def cache_key(target: Target, identity: Hashable) -> str:
     return hashlib.sha256(repr((_generator(), versions, target, identity)).encode()).hexdigest()
 
 
+def processor_name() -> str:
+    return str(binding.get_host_cpu_name())
+
+
 def object_code(module: Module, target: Target, triple: str | None = None) -> bytes:
+    with _parse(module) as parsed, _machine(target, triple) as machine:
+        return bytes(machine.emit_object(parsed))
+
+
+def assembly(module: Module, target: Target, triple: str | None = None) -> str:
+    """For reading what a kernel became."""
+    with _parse(module) as parsed, _machine(target, triple) as machine:
+        return str(machine.emit_assembly(parsed))
+
+
+def _parse(module: Module) -> Any:
     # A context of its own, so that its types and constants are freed with it.
-    parsed = binding.parse_assembly(str(module), binding.create_context())
-    with parsed, _machine(target, triple) as machine:
-        code: bytes = machine.emit_object(parsed)
-    return code
+    return binding.parse_assembly(str(module), binding.create_context())
 
 
 def _machine(target: Target, triple: str | None = None) -> Any:

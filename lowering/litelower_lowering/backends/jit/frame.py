@@ -15,7 +15,7 @@ from litelower_lowering.backends.jit.views import LOWEST, Buffer, View
 ROWS, COLUMNS, POINTERS = 2, 4, 6
 
 ELEMENTS = {
-    "bool": "i8", "int8": "i8", "uint8": "i8", "int16": "i16", "bfloat16": "bfloat",
+    "bool": "i8", "int8": "i8", "uint8": "i8", "int16": "i16", "bfloat16": "i16",
     "int32": "i32", "int64": "i64", "float32": "float",
 }  # fmt: skip
 _LONGEST_SHUFFLED_STRIDE = 4
@@ -102,7 +102,7 @@ class Frame:
         if buffer.storage == "bool":
             return stored.compare("ne", 0)
         if buffer.storage == "bfloat16":
-            return stored.cast("fpext", "float")
+            return from_bfloat(stored)
         if buffer.limits is None or buffer.storage == "float32":
             return stored
         wide = stored.resize("i32", signed=buffer.storage != "uint8")
@@ -147,7 +147,7 @@ class Frame:
         element = ELEMENTS[buffer.storage]
         if buffer.storage not in LOWEST:
             value = self.evaluate(expr, place, produced)
-            return value.cast("fptrunc" if element == "bfloat" else "zext", element)
+            return _to_bfloat(value) if buffer.storage == "bfloat16" else value.cast("zext", element)
         if expr.op == "load" and not expr.args and expr.detail.buffer.storage in LOWEST:
             source = expr.detail.buffer
             stored = self.read(expr.detail, place).repeat(place.width)
@@ -172,6 +172,17 @@ class Frame:
             return short
         floor = _wrapped(low + buffer.zero, element)
         return short.intrinsic("umax" if buffer.storage == "uint8" else "smax", floor)
+
+
+def from_bfloat(stored: Vec) -> Vec:
+    return stored.resize("i32").binary("shl", 16).bits_as("float")
+
+
+def _to_bfloat(value: Vec) -> Vec:
+    """To the nearest, ties to even. The instruction for this would flush subnormal numbers."""
+    bits = value.bits_as("i32")
+    upper = (bits + bits.binary("lshr", 16).binary("and", 1) + 0x7FFF).binary("lshr", 16)
+    return value.compare("eq", value).select(upper, 0x7FC0).resize("i16")
 
 
 def _plus(value: Vec, amount: int, saturating: bool = False) -> Vec:

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -64,6 +65,17 @@ class Image:
                 )
         return memory
 
+    def ports(self, memory: dict[Buffer, Array]) -> tuple[list[Array], list[Array]]:
+        """The arrays of the inputs and of the outputs."""
+        inputs, outputs = (
+            [
+                memory[buffer][: value.nbytes].view(value.dtype).reshape(value.shape)
+                for value, buffer in side
+            ]
+            for side in (self.lowered.inputs, self.lowered.outputs)
+        )
+        return inputs, outputs
+
     def _content(self, buffer: Buffer) -> Array:
         if buffer not in self._contents:
             assert buffer.content is not None
@@ -102,21 +114,21 @@ class JitProgram:
         if schedule.threads_used > 1 or lowered.checks:
             invoke = self._guarded(invoke, memory)
         invoke.keeps_alive = self, memory, table  # type: ignore[attr-defined]
-        return BufferedRunner(*self._exposed(memory), invoke)
+        return BufferedRunner(*self.image.ports(memory), invoke)
 
     def profile(self, inputs: Sequence[Array], runs: int) -> dict[tuple[NodeKey, ...], float]:
         """Median seconds in each kernel, or in each group of kernels that threads run as one."""
         image = self.image
         schedule = Schedule(image.items, image.names, image.target, image.threads, stops=True)
         memory, table = self._load(schedule)
-        for buffer, array in zip(self._exposed(memory)[0], inputs, strict=True):
+        for buffer, array in zip(self.image.ports(memory)[0], inputs, strict=True):
             buffer[...] = array
         samples: defaultdict[tuple[NodeKey, ...], Array] = defaultdict(lambda: np.zeros(runs))
         for run in range(runs):
             self._workers.wake(schedule.threads_used - 1)
             marks = [(0, time.perf_counter())]
             self._run_to_end(table, lambda at, marks=marks: marks.append((at, time.perf_counter())))  # type: ignore[misc]
-            for (_, start), (offset, stop) in zip(marks, marks[1:], strict=False):
+            for (_, start), (offset, stop) in pairwise(marks):
                 if offset in schedule.stops:
                     samples[_nodes(schedule.stops[offset])][run] += stop - start
         return {nodes: float(np.median(times)) for nodes, times in samples.items()}
@@ -134,16 +146,6 @@ class JitProgram:
             )
 
         return memory, link(schedule, address_of)
-
-    def _exposed(self, memory: dict[Buffer, Array]) -> tuple[list[Array], list[Array]]:
-        inputs, outputs = (
-            [
-                memory[buffer][: value.nbytes].view(value.dtype).reshape(value.shape)
-                for value, buffer in side
-            ]
-            for side in (self.image.lowered.inputs, self.image.lowered.outputs)
-        )
-        return inputs, outputs
 
     def _run_to_end(self, table: Array, at_stop: Callable[[int], object]) -> None:
         run, start = _ENTRY_POINT(self._support.address(native.RUN)), table.ctypes.data

@@ -15,7 +15,7 @@ from litelower_lowering.backends.jit import native, strips
 from litelower_lowering.backends.jit.kernels.base import Kernel
 from litelower_lowering.backends.jit.sequence import Item, Jump, Label, Repeat, kernels_in
 from litelower_lowering.backends.jit.strips import Call, Chain, Slide
-from litelower_lowering.backends.jit.targets import Target, private_cache_bytes
+from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.backends.jit.views import Buffer, View
 
 # A number, or an offset in bytes from a buffer, a function's name or the table.
@@ -59,7 +59,7 @@ class Schedule:
         labels: dict[Label, tuple[int, int]] = {}
         jumps: list[tuple[int, int, Label]] = []
         cycles = sum(kernel.cycles(self._target) + 20 for kernel in self._names) + 20
-        for item in strips.group(items):
+        for item in strips.group(items, self._target):
             self._time += 1
             if isinstance(item, Label):
                 labels[item] = len(self._words), self._time
@@ -106,7 +106,7 @@ class Schedule:
         by_columns = columns > 1 and (sum(others) > source or rows < self._threads)
         count = self._thread_count([kernel], columns if by_columns else rows)
         # Where weights are the outer loop, the rows of one call are read once for each column.
-        blocks = -(-source // (private_cache_bytes() // 2)) if columns > 1 else 1
+        blocks = -(-source // (self._target.cache_bytes // 2)) if columns > 1 else 1
 
         def calls(part: tuple[int, int]) -> Iterator[Call]:
             own_rows, own_columns = ((0, rows), part) if by_columns else (part, (0, columns))
@@ -116,7 +116,7 @@ class Schedule:
         self._phase([kernel], [calls(p) for p in _parts(0, columns if by_columns else rows, count)])
 
     def _chain(self, kernels: list[Kernel]) -> None:
-        chain, rows = Chain(kernels), kernels[-1].rows()
+        chain, rows = Chain(kernels, self._target), kernels[-1].rows()
         if chain.is_local():
             count = self._thread_count(kernels, rows)
             self._phase(kernels, [chain.calls(*part) for part in _parts(0, rows, count)])
@@ -158,7 +158,7 @@ class Schedule:
     def _work(self, work: Call | Slide) -> None:
         if isinstance(work, Slide):
             size = work.buffer.item_bytes
-            self._entry(native.SLIDE, (work.buffer, 0), work.start * size, work.count * size)
+            self._entry(native.SLIDE, (work.buffer, 0), work.start * size, work.length * size)
             return
         pointers = (self._pointer(v, work.windows.get(v.buffer)) for v in self._views[work.kernel])
         self._entry(self._names[work.kernel], *work.rows, *work.columns, *pointers)

@@ -15,7 +15,7 @@ import numpy as np
 
 from litelower_lowering.backends.jit.kernels.base import Kernel
 from litelower_lowering.backends.jit.sequence import Item, buffers_read, kernels_in
-from litelower_lowering.backends.jit.targets import private_cache_bytes
+from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.backends.jit.views import Buffer
 from litelower_models.graph import Array
 
@@ -32,18 +32,18 @@ class Call(NamedTuple):
 
 
 class Slide(NamedTuple):
-    """Move `count` elements of a buffer, from `start` on, to its beginning."""
+    """Move `length` elements of a buffer, from `start` on, to its beginning."""
 
     buffer: Buffer
     start: int
-    count: int
+    length: int
 
 
-def strip_bytes() -> int:
-    return private_cache_bytes() // 3
+def strip_bytes(target: Target) -> int:
+    return target.cache_bytes // 3
 
 
-def group(items: Sequence[Item]) -> list[Item | list[Kernel]]:
+def group(items: Sequence[Item], target: Target) -> list[Item | list[Kernel]]:
     """Cut the kernels into chains, such that the fewest bytes leave a chain."""
     last_read = {buffer: i for i, item in enumerate(items) for buffer in buffers_read(item)}
     writers = Counter(kernel.out.buffer for kernel in kernels_in(items))
@@ -63,9 +63,9 @@ def group(items: Sequence[Item]) -> list[Item | list[Kernel]]:
             if not isinstance(kernel, Kernel):
                 break
             weights += sum(v.buffer.nbytes for v in kernel.inputs() if v.buffer.kind == "constant")
-            if weights > private_cache_bytes() // 2:  # every strip reads them all
+            if weights > target.cache_bytes // 2:  # every strip reads them all
                 break
-            if closes_at < end and saved > strip_bytes():
+            if closes_at < end and saved > strip_bytes(target):
                 # Threads each recompute the rows that they share, the more the longer the chain.
                 gain = saved * (1 - 0.02 * (end - start)) + best[end][0]
                 best[start] = max(best[start], (gain, end))
@@ -85,7 +85,7 @@ def group(items: Sequence[Item]) -> list[Item | list[Kernel]]:
 class Chain:
     """Kernels whose outputs, but for the last one's, nothing else reads."""
 
-    def __init__(self, kernels: Sequence[Kernel]) -> None:
+    def __init__(self, kernels: Sequence[Kernel], target: Target) -> None:
         self.kernels = kernels
         inner = [kernel.out.buffer for kernel in kernels[:-1]]
         self._written = [_widening(*kernel.reach(kernel.out)) for kernel in kernels[:-1]]
@@ -97,10 +97,10 @@ class Chain:
             ]
             for k in kernels
         ]
-        self._strips = math.ceil(sum(buffer.nbytes for buffer in inner) / strip_bytes())
+        self._strips = math.ceil(sum(buffer.nbytes for buffer in inner) / strip_bytes(target))
 
     def is_local(self) -> bool:
-        """Whether half of its rows need about half of each buffer, as they do not after a transpose."""
+        """Whether half its rows need about half of each buffer. After a transpose they do not."""
         last = self.kernels[-1].rows()
         _, _, extents = self._plan(np.array([0, max(last // 2, 1)]))
         return all(high[0] - low[0] <= 0.75 * b.size for b, (low, high) in extents.items())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import platform
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -22,6 +22,7 @@ class Target:
     dots: tuple[tuple[str, str], ...]
     # Whether the project's benchmarks have shown it ahead of XNNPACK on real hardware.
     measured: bool = False
+    cache_bytes: int = 2**19  # of one core's own level 2 cache
 
     def dot(self, activations: str) -> str | None:
         return dict(self.dots).get(activations)
@@ -77,7 +78,7 @@ def runnable_targets() -> tuple[Target, ...]:
     except RuntimeError:
         return ()
     return tuple(
-        target
+        replace(target, cache_bytes=_private_cache_bytes() or target.cache_bytes)
         for target in TARGETS
         if target.architecture == architecture and all(map(present.get, target.features))
     )
@@ -87,11 +88,9 @@ def host_target() -> Target | None:
     return next(iter(runnable_targets()), None)
 
 
-@cache
-def private_cache_bytes() -> int:
-    """The size of one core's level 2 cache, or a common one where the system does not tell."""
+def _private_cache_bytes() -> int | None:
     try:
         size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
         return min(max(int(size.strip().removesuffix("K")), 256), 2048) * 1024
     except (OSError, ValueError):
-        return 512 * 1024
+        return None

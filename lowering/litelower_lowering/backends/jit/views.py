@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 from litelower_models.graph import Array, Shape
 
 ITEM_BYTES = {
-    "bool": 1, "int8": 1, "uint8": 1, "int16": 2, "bfloat16": 2, "int32": 4, "float32": 4, "int64": 8,
+    "bool": 1, "int8": 1, "uint8": 1, "int16": 2, "bfloat16": 2, "int32": 4, "float32": 4,
+    "int64": 8,
 }  # fmt: skip
 LOWEST = {"int8": -128, "uint8": 0, "int16": -32768}
 

@@ -38,6 +38,9 @@ class Workers:
             if not alarm.is_set():
                 alarm.set()
 
+    def count_awake(self) -> int:
+        return sum(alarm.is_set() for alarm in self._alarms)
+
     def _hire(self, count: int) -> None:
         with self._hiring:
             while len(self._alarms) < count:

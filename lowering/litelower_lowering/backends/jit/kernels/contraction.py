@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from litelower_lowering.backends.jit.frame import COLUMNS, ELEMENTS, Frame, Place
+from litelower_lowering.backends.jit.frame import COLUMNS, ELEMENTS, Frame, Place, from_bfloat
 from litelower_lowering.backends.jit.ir import BYTES, Index, Vec, join
 from litelower_lowering.backends.jit.kernels.base import (
     Kernel,
@@ -20,7 +20,7 @@ from litelower_lowering.backends.jit.kernels.base import (
 )
 from litelower_lowering.backends.jit.kernels.packing import Filter, Layout, pack
 from litelower_lowering.backends.jit.kernels.tiling import Tile, choose_tile
-from litelower_lowering.backends.jit.targets import Target, private_cache_bytes
+from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.backends.jit.views import View, merge_axes
 from litelower_models.graph import Array
 
@@ -62,6 +62,9 @@ class Contraction(Kernel):
         *pixels, _, channels = self.out.shape
         (self.source,) = merge_axes([self.source], len(pixels) + 1, len(self.source.shape))
         weights, buffer = self.weights, self.source.buffer
+        if buffer.storage != "float32" and self.source.strides[-1] != 1:
+            # Taps of one channel, which are not side by side as a dot product needs them.
+            self.source = self.source.insert(len(self.source.shape))
         if isinstance(weights, View) and weights.strides[len(pixels) - 1]:
             self.change_views(lambda view: view.insert(len(pixels)))  # a batch axis is no tile's
             pixels.append(1)
@@ -88,7 +91,7 @@ class Contraction(Kernel):
                 weights.packings[key] = layout, constant_view(packed)
             self.layout, self.weights = weights.packings[key]
             self.is_weights_outer = (
-                self.weights.buffer.nbytes > private_cache_bytes() // 8 or self.rows() < 4
+                self.weights.buffer.nbytes > target.cache_bytes // 8 or self.rows() < 4
             )
 
     def _folds(self, target: Target, run: int, unit: int) -> Iterator[int]:
@@ -281,6 +284,7 @@ def _dot(target: Target, storage: str) -> Callable[[Vec, Vec, Vec], Vec]:
         return lambda total, inputs, weights: inputs.fma(weights, total)
     name, element = target.dot(storage), ELEMENTS[storage]
     assert name is not None
+    element = "bfloat" if name and storage == "bfloat16" else element
 
     def dot(total: Vec, inputs: Vec, weights: Vec) -> Vec:
         inputs, weights = inputs.bits_as(element), weights.bits_as(element)
@@ -288,8 +292,8 @@ def _dot(target: Target, storage: str) -> Callable[[Vec, Vec, Vec], Vec]:
             return total + total.code.call(name, [inputs, weights], "i32", total.lanes)
         if name:
             return total.code.call(name, [total, inputs, weights], total.element, total.lanes)
-        if element == "bfloat":
-            products = inputs.cast("fpext", "float") * weights.cast("fpext", "float")
+        if storage == "bfloat16":
+            products = from_bfloat(inputs) * from_bfloat(weights)
         else:
             products = inputs.resize("i32", signed=storage != "uint8") * weights.resize("i32")
         unit = 4 // BYTES[element]

@@ -144,8 +144,8 @@ def _biases(weights: Filter, values: Array, source: Buffer) -> Array:
 
 
 def _widened(values: Array, zero_point: int, storage: str) -> Array:
-    wide = values.astype(np.int16 if storage == "int16" else np.float32, copy=False)
-    wide = wide - wide.dtype.type(zero_point) if zero_point else wide
+    wide: Array = values.astype(np.int16 if storage == "int16" else np.float32, copy=False)
+    wide = np.subtract(wide, zero_point, dtype=wide.dtype) if zero_point else wide
     if storage != "bfloat16":
         return wide
     bits = np.ascontiguousarray(wide).view(np.uint32)

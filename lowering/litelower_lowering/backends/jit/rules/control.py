@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from litelower_lowering.backends.base import Refusal
 from litelower_lowering.backends.jit.lowering import Emit, Lowering, buffer_for, held_shape
 from litelower_lowering.backends.jit.rules.base import Refused, lower, require, rule
-from litelower_lowering.backends.jit.sequence import Jump, Label
+from litelower_lowering.backends.jit.sequence import Item, Jump, Label
 from litelower_lowering.backends.jit.views import View, like
 from litelower_lowering.ops.control_flow import Call, If, While
 from litelower_lowering.ops.resources import AssignVariable, ReadVariable
@@ -80,7 +80,8 @@ def _branch(step: Step, op: Call) -> Emit:
         arguments, skip, end = _views(b, op.arguments(step)), Label(), Label()
         results = [None if output.is_constant else _register(output) for output in step.outputs]
         b.add(Jump(skip, unless=b.view(step.input())))
-        for body, after in ((then, [Jump(end), skip]), (otherwise, [end])):
+        endings: list[list[Item]] = [[Jump(end), skip], [end]]
+        for body, after in zip((then, otherwise), endings, strict=True):
             for result, view in zip(results, body(b, arguments), strict=True):
                 if result and view:
                     b.assign(result, view)

@@ -24,8 +24,9 @@ from litelower_lowering.definition import Op
 from litelower_lowering.ops.arithmetic import AddN
 from litelower_lowering.ops.binary import Binary
 from litelower_lowering.ops.fixed_point import integer_range
+from litelower_lowering.ops.operands import ARITHMETIC_DOMAIN
 from litelower_lowering.ops.select import Select
-from litelower_lowering.ops.unary import ARITHMETIC_DOMAIN, Unary
+from litelower_lowering.ops.unary import Unary
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Value
 from litelower_models.diagnostics import Fault
@@ -115,7 +116,7 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "LOGICAL_AND": lambda a, b: a.apply("and", b),
     "LOGICAL_OR": lambda a, b: a.apply("or", b),
     "BITWISE_XOR": lambda a, b: a.apply("xor", b),
-    **{name: lambda a, b, test=test: a.apply(test, b) for name, test in _TESTS.items()},  # type: ignore[misc]
+    **{name: lambda a, b, test=test: a.apply(test, b) for name, test in _TESTS.items()},
 }
 
 

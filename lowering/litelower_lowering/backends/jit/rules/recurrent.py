@@ -129,7 +129,7 @@ class _Sequence:
         else:
             assert isinstance(layer, LstmLayer)
             gates = layer.gates.values()
-            weights = [[gate.input_weights for gate in gates], [gate.aux_weights for gate in gates]]
+            weights = ([gate.input_weights for gate in gates], [gate.aux_weights for gate in gates])
             totals = self._project(weights, np.concatenate([gate.bias.array for gate in gates]))
             kernels = self._lstm_step(layer, totals.at(0, 0), hidden)
         for history, state in self._histories:
@@ -183,7 +183,9 @@ class _Sequence:
         if layer.projection is None:
             return [*kernels, Elementwise(hidden.at(0, 1), shown)]
         wide, bias = temporary((self._batch, layer.cells)), layer.projection_bias
-        projection = _product(hidden.at(0, 1), wide, [layer.projection], bias and bias.array)
+        projection = _product(
+            hidden.at(0, 1), wide, [layer.projection], bias.array if bias else None
+        )
         projection.expr = _clipped(projection.expr, layer.projection_clip)
         return [*kernels, Elementwise(wide, shown), projection]
 

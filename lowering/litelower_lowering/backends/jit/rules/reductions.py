@@ -18,7 +18,8 @@ from litelower_lowering.steps import Step
 from litelower_lowering.values import Value
 
 _COMBINATIONS: dict[str, Combine] = {
-    "sum": "add", "mean": "add", "prod": "mul", "max": "max", "min": "min", "any": "max", "all": "min",
+    "sum": "add", "mean": "add", "prod": "mul", "max": "max", "min": "min", "any": "max",
+    "all": "min",
 }  # fmt: skip
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -77,7 +78,7 @@ def _slide(
     axes = _TRANSPOSED if out.shape[2] < min(out.shape[1], 4) else (0, 1, 2, 3)
     result = result.with_views(lambda view: view.permute(axes))
     down, across = slides[axes[1] - 1], slides[axes[2] - 1]
-    taps = weights and (lambda: weights(axes))
+    taps = partial(weights, axes) if weights else None
     b.add(Window(out.permute(axes), result, source.permute(axes), down, across, combine, taps))
 
 

@@ -1,0 +1,120 @@
+"""Whole networks and tile edges, on every target, with every buffer beside a guard page."""
+
+import os
+
+import numpy as np
+import pytest
+
+import litelower
+from litelower_lowering.backends.jit import compiler, native, strips
+from support import jit, oracle
+from support.networks import Network, assert_right, random_network
+
+pytestmark = jit.needs_jit
+
+KINDS = ("float32", "int8", "uint8", "int16")
+SEEDS = int(os.environ.get("LITELOWER_SEEDS", "12"))
+TINY_CACHE = 2**14  # so that small tensors already run in strips
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_random_network(seed, kind):
+    model, data = random_network(4 * seed + KINDS.index(kind), kind)
+    with (
+        jit.on_target(jit.NAMES[seed % len(jit.NAMES)], cache_bytes=TINY_CACHE << seed % 3),
+        jit.guard_pages("end" if seed % 4 else "start"),
+        jit.eager_threads(),
+    ):
+        assert_right(model, data, "jit", num_threads=1 + seed % 3)
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+@pytest.mark.parametrize("name", jit.NAMES[1:])
+def test_sizes_below_at_and_above_the_edges_of_tiles(name, kind):
+    lanes = jit.named(name).lanes
+    for offset in (-1, 0, 1):
+        net = Network(0, kind, (1, 3, 8 + offset, lanes + offset))
+        x = net.conv(net.input, size=3, depthwise=True)
+        x = net.conv(net.conv(x, 2 * lanes + offset), lanes // 2 + offset, size=3)
+        with jit.on_target(name), jit.guard_pages("end"):
+            assert_right(net.finish(net.dense(x, 4 * lanes + offset)), net.data(), "jit")
+
+
+@pytest.mark.parametrize("kind", ["int8", "uint8"])
+@pytest.mark.parametrize("name", jit.NAMES[1:])
+def test_no_partial_sum_saturates(name, kind):
+    b, limits, depth = litelower.Builder(), np.iinfo(kind), 256
+    extremes = np.array([limits.min + (kind == "int8"), limits.max])
+    weights = b.constant(extremes.repeat(8)[:, None].repeat(depth, 1), kind, scale=1)
+    x = b.input([2, depth], kind, scale=1, zero_point=limits.min)
+    y = b.output([2, 16], kind, scale=255 * depth * 1.25, zero_point=0)
+    b.node(
+        "FULLY_CONNECTED", [x, weights, b.constant([0] * 16, scale=1)], [y], "FullyConnectedOptions"
+    )
+    calls = [[extremes.astype(kind)[:, None].repeat(depth, 1)]]
+    with jit.on_target(name):
+        oracle.assert_runs_on(b.build(), "jit")
+        ((actual,),) = oracle.run_litelower(b.build(), calls, ["jit"])
+    ((expected,),) = oracle.run_litert(b.build(), calls)
+    assert expected.max() > 100
+    oracle.assert_matches(actual, expected, steps=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "precision", "instruction"),
+    [
+        ("avx512-vnni", "int8", "float32", b"vpdpbusd"),
+        ("avx512-vnni", "int16", "float32", b"vpdpwssd"),
+        ("avx512-vnni", "float32", "float32", b"zmm"),
+        ("avx512-bf16", "float32", "bf16", b"vdpbf16ps"),
+        ("avx2-vnni", "uint8", "float32", b"{vex}\tvpdpbusd"),
+        ("avx2", "int8", "float32", b"vpmaddwd"),
+        ("neon-dot", "int8", "float32", b"sdot"),
+    ],
+)
+def test_each_target_selects_its_instructions(name, kind, precision, instruction):
+    target, net = jit.named(name), Network(0, kind, (1, 9, 9, 16))
+    model = net.finish(net.excite(net.branches(net.bottleneck(net.input))))
+    triple = f"{target.architecture}-unknown-linux-gnu"
+    with jit.image_for(target) as images:
+        litelower.load(model, ["jit"], precision=precision)
+    assert instruction in compiler.assembly(images[0].module(), target, triple).encode()
+    assert compiler.object_code(native.support_module(target), target, triple)
+
+
+@pytest.mark.parametrize("kind", ["float32", "int8"])
+def test_strips_and_threads_change_no_bit(kind, monkeypatch):
+    net = Network(1, kind, (2, 37, 29, 16))
+    model, data = net.finish(net.bottleneck(net.residual(net.bottleneck(net.input)))), net.data()
+    (whole,) = litelower.load(model, ["jit"])(data)
+    slides = []
+    monkeypatch.setattr(strips.Slide, "__init__", lambda *fields: slides.append(fields))
+    name = jit.targets.host_target().name
+    for threads in (1, 2, 3, 7):
+        with jit.on_target(name, cache_bytes=2**17), jit.eager_threads(8):
+            run = litelower.load(model, ["jit"], num_threads=threads)
+        for _ in range(5):
+            np.testing.assert_array_equal(run(data)[0], whole)
+    assert slides
+
+
+@pytest.mark.parametrize(("size", "channels"), [(8, 16), (13, 64), (18, 160), (7, 256)])
+def test_winograd_keeps_the_tolerance(size, channels):
+    net = Network(size, "float32", (1, size, size, channels))
+    model = net.finish(net.conv(net.input, channels, 3))
+    with jit.image_for(jit.named("avx2")) as images:
+        litelower.load(model, ["jit"])
+    assert "_FromTiles" in (type(kernel).__name__ for kernel in images[0].names)
+    assert_right(model, net.data() + np.float32(1), "jit")
+
+
+def test_bf16_is_used_only_on_request():
+    net = Network(0, "float32", (1, 6, 6, 32))
+    model, data = net.finish(net.conv(net.conv(net.input, 32), 24, 3)), net.data()
+    ((exact,),) = oracle.run_litert(net.b.build(), [[data]])
+    with jit.on_target("avx512-bf16"):
+        (full,) = litelower.load(model, ["jit"])(data)
+        (short,) = litelower.load(model, ["jit"], precision="bf16")(data)
+    oracle.assert_matches(full, exact)
+    assert 1e-4 < oracle.relative_rms(short, exact) < 2**-7
