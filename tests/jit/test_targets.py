@@ -3,19 +3,21 @@
 import itertools
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import litelower
 from litelower import ordering
 from litelower_lowering.backends.jit import JitBackend, targets
-from support import jit
+from support import jit, oracle
 from support.generators import GENERATORS, cases
 from test_operators import check
 
 pytestmark = jit.needs_jit
 
 NEEDS_C_LIBRARY = {"SIN", "COS", "POW"}  # the emulated program has none
-OPERATORS = sorted(JitBackend.operators() & GENERATORS.keys())
+NEEDS_CONSTANTS = {"FLOOR_DIV", "FLOOR_MOD"}  # as divisors, which the generators rarely make
+OPERATORS = sorted(JitBackend.operators() & GENERATORS.keys() - NEEDS_CONSTANTS)
 
 
 @pytest.mark.parametrize("op", OPERATORS)
@@ -25,6 +27,15 @@ def test_nodes_match_litert_on_other_targets(op):
     for name, side in zip(names, itertools.cycle(["end", "start"])):
         with jit.on_target(name), jit.guard_pages(side):
             assert any(check(op, "jit", case, case.results()) for case in pending)
+
+
+@pytest.mark.parametrize("op", sorted(NEEDS_CONSTANTS))
+def test_integers_are_divided_by_a_constant(op):
+    b, calls = litelower.Builder(), [[np.array([*range(-20, 20), -(2**31), 2**31 - 1], np.int32)]]
+    b.node(op, [b.input([42], "int32"), b.constant(7)], [b.output([42], "int32")])
+    oracle.assert_runs_on(b.build(), "jit")
+    ((actual,),) = oracle.run_litelower(b.build(), calls, ["jit"])
+    oracle.assert_matches(actual, oracle.run_litert(b.build(), calls)[0][0])
 
 
 def relu():

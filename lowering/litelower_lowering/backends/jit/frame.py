@@ -147,7 +147,9 @@ class Frame:
         element = ELEMENTS[buffer.storage]
         if buffer.storage not in LOWEST:
             value = self.evaluate(expr, place, produced)
-            return _to_bfloat(value) if buffer.storage == "bfloat16" else value.cast("zext", element)
+            return (
+                _to_bfloat(value) if buffer.storage == "bfloat16" else value.cast("zext", element)
+            )
         if expr.op == "load" and not expr.args and expr.detail.buffer.storage in LOWEST:
             source = expr.detail.buffer
             stored = self.read(expr.detail, place).repeat(place.width)

@@ -88,7 +88,7 @@ class Schedule:
                 self.lifetimes[buffer] = first, self._time
         # Returning now and then lets Python see Ctrl-C.
         self.pauses = True
-        self._entry(native.COUNT_DOWN, max(interval, 1), 1)
+        self._entry(native.COUNT_DOWN, max(interval, 1), max(interval, 1))
         self._words += [0, native.STOP_BYTES]
 
     def _repeat(self, repeat: Repeat) -> None:

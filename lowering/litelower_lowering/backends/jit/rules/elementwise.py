@@ -111,7 +111,7 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "MAXIMUM": _either_nan("max"),
     "MINIMUM": _either_nan("min"),
     "POW": lambda a, b: a * a if b.op == "constant" and b.detail == 2 else a.apply("pow", b),
-    "FLOOR_DIV": lambda a, b: (a - _floor_mod(a, b)) / b,
+    "FLOOR_DIV": lambda a, b: a / b - a.apply("srem", b).apply("slt", 0).cast(a.type),
     "FLOOR_MOD": _floor_mod,
     "LOGICAL_AND": lambda a, b: a.apply("and", b),
     "LOGICAL_OR": lambda a, b: a.apply("or", b),
