@@ -50,7 +50,7 @@ def endless_loop():
 
 
 @posix_only
-@pytest.mark.parametrize("backends", ["numpy", ""])  # with none, LiteRT's native loop runs it
+@pytest.mark.parametrize("backends", ["numpy", "jit,numpy"])
 def test_ctrl_c_ends_an_endless_loop_and_leaves_no_file(tmp_path, backends):
     (tmp_path / "loop.tflite").write_bytes(endless_loop())
     arguments = ["run", "loop.tflite", "-v", "-o", "out.npy", "--backends", backends]
@@ -66,7 +66,7 @@ def test_ctrl_c_ends_an_endless_loop_and_leaves_no_file(tmp_path, backends):
             with pytest.raises(subprocess.TimeoutExpired):
                 process.wait(0.5)
             process.send_signal(signal.SIGINT)
-            assert process.wait(30) == -signal.SIGINT
+            assert process.wait(30) == -signal.SIGINT  # no Python code had to run
             assert "Traceback" not in process.stderr.read()
         finally:
             process.kill()

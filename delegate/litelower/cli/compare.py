@@ -13,7 +13,7 @@ def compare(
     model: options.ModelArgument,
     other: Annotated[
         Path | None,
-        typer.Argument(metavar="[OTHER]", help="A second model that should compute the same."),
+        typer.Argument(metavar="OTHER", help="A second model that should compute the same."),
     ] = None,
     between: Annotated[
         str | None,

@@ -11,7 +11,7 @@ from litelower.cli.options import Format, FormatOption
 def explain(
     code: Annotated[
         str | None,
-        typer.Argument(metavar="[CODE]", help="Such as reshape-target. Leave it out to list all."),
+        typer.Argument(metavar="CODE", help="Such as reshape-target. Leave it out to list all."),
     ] = None,
     format: FormatOption = Format.text,
 ) -> None:

@@ -10,7 +10,7 @@ from litelower.cli.options import Format, FormatOption
 
 def ops(
     pattern: Annotated[
-        str, typer.Argument(metavar="[TEXT]", help="Only operators whose name contains this.")
+        str, typer.Argument(metavar="TEXT", help="Only operators whose name contains this.")
     ] = "",
     format: FormatOption = Format.text,
 ) -> None:

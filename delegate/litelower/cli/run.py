@@ -21,7 +21,7 @@ def run(
     files: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="[FILE]...",
+            metavar="FILE",
             help="Pictures, sounds, .npy or .npz files, or folders. None means random input.",
         ),
     ] = None,
