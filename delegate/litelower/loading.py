@@ -67,6 +67,7 @@ class LoadedModel:
             name: position_of[index] for name, index in input_names(model, subgraph).items()
         } | {name: position for position, name in enumerate(self.input_names)}
         self._count = len(graph.inputs)
+        self._functions: dict[str, LoadedModel] = {}
         self._idle = [self._open()]
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> list[Array]:
@@ -105,10 +106,12 @@ class LoadedModel:
 
     def signature(self, key: str) -> LoadedModel:
         """The model's function of that name. It shares weights and state with this one."""
-        for signature in self.executor.plan.model.signatures:
-            if signature.key == key:
-                return LoadedModel(self._shared, signature)
-        raise ValueError(f"the model has no signature {key!r}; it has {self.signatures}")
+        if key not in self._functions:
+            if key not in self.signatures:
+                raise ValueError(f"the model has no signature {key!r}; it has {self.signatures}")
+            signature = self.executor.plan.model.signatures[self.signatures.index(key)]
+            self._functions[key] = LoadedModel(self._shared, signature)
+        return self._functions[key]
 
     def reset(self) -> None:
         """Return all state to what it was when the model was loaded."""

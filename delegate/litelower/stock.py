@@ -76,8 +76,9 @@ def predict_stock(model: ModelSource, *, try_convert: bool = True) -> StockRepor
 
 
 def _identity(model: Model, finding: StockFinding) -> Hashable:
-    """Conversion renumbers nodes and tensors, but keeps names."""
-    return model.subgraphs[finding.subgraph].name, finding.name or finding.op
+    """Conversion renumbers nodes, but tensors keep their indices."""
+    node = model.subgraphs[finding.subgraph].nodes[finding.node]
+    return finding.subgraph, node.outputs or (node.op, node.inputs)
 
 
 def _predict(model: Model) -> StockReport:

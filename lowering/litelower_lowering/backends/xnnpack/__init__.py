@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from litelower_lowering.backends.base import Partition, Program, Refusal
 from litelower_lowering.backends.nested import Lowered, NestedProgram
-from litelower_lowering.backends.xnnpack.hazards import XNNPACK_HAZARD, hazard, inexactness
+from litelower_lowering.backends.xnnpack.hazards import XNNPACK_HAZARD, doubt, hazard
 from litelower_lowering.backends.xnnpack.rewrites import REWRITES, rewrite
 from litelower_lowering.backends.xnnpack.rules import RULES, XNNPACK_LIMIT, declined
 from litelower_lowering.backends.xnnpack.weights import Producers, keep_compressed
@@ -35,7 +35,7 @@ class XnnpackBackend:
             if reason := declined(spec):
                 # LiteRT would offer XNNPACK the node as it stands, which may differ from `spec`.
                 return Refusal(XNNPACK_LIMIT, reason, is_hazard=not declined(canonical(step)))
-            if reason := hazard(spec, producers) or inexactness(spec):
+            if reason := hazard(spec, producers) or doubt(spec):
                 return Refusal(XNNPACK_HAZARD, reason, is_hazard=True)
         return Lowered([part for spec in specs for part in keep_compressed(spec, producers)])
 

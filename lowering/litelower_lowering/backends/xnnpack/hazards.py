@@ -42,8 +42,10 @@ def hazard(spec: Spec, producers: Producers) -> str | None:
     return next(_hazards(spec, producers), None)
 
 
-def inexactness(spec: Spec) -> str | None:
-    """Where XNNPACK is sound, but more than one step from the reference that we promise."""
+def doubt(spec: Spec) -> str | None:
+    """Where XNNPACK may serve a device well enough, but not within the bounds that we promise."""
+    if not all(value.size for value in spec.operands):
+        return "XNNPACK is not relied on for empty tensors"
     if spec.op != "RESIZE_BILINEAR" or spec.input().type != "int8":
         return None
     for given, wanted in zip(spec.input().shape[1:3], spec.outputs[0].shape[1:3], strict=True):
@@ -75,8 +77,8 @@ def _hazards(spec: Spec, producers: Producers) -> Iterator[str]:
     for value in (*spec.operands, *spec.outputs):
         if value.rank > rules.HIGHEST_RANK:
             yield f"{_FAILS} on {value}, of rank above {rules.HIGHEST_RANK}"
-        if not value.size:
-            yield f"XNNPACK can give wrong shapes or values for the empty {value}"
+        if not value.size and "POOL" in spec.op.upper():
+            yield f"XNNPACK gives a wrong shape when it pools the empty {value}"
         if value.quant and not value.quant.block and value.quant.scales.min() < _SMALLEST_NORMAL:
             yield f"{_FAILS} on the scale {value.quant.scales.min():g} of {value}"
     if spec.op in _LAYERS:
