@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import pkgutil
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Protocol, cast
 
 from litelower.placement import BACKEND_NAMES, make_backend
@@ -13,6 +14,7 @@ from litelower_lowering.definition import Operand, operators
 from litelower_models.diagnostics import CODES, Code
 
 _PACKAGES = ("litelower_models", "litelower_lowering", "litelower")
+_DECLARATION = re.compile(rb"\bCode\(")
 
 
 class _Listing(Protocol):
@@ -51,9 +53,12 @@ def _operand(operand: Operand) -> str:
 
 
 def diagnostic_codes() -> dict[str, Code]:
-    """Every code by name. Each registers itself beside its check, so all modules are imported."""
+    """Every code by name. Each registers itself when the module of its check is imported."""
     for package in _PACKAGES:
-        for module in pkgutil.walk_packages(import_module(package).__path__, f"{package}."):
-            if not module.name.startswith(("litelower.cli", "litelower.render", "litelower.media")):
-                import_module(module.name)
+        root = Path(import_module(package).__path__[0])
+        for path in root.rglob("*.py"):
+            # Only those that declare one: others need TensorFlow, or take long to import.
+            if _DECLARATION.search(path.read_bytes()):
+                parts = path.relative_to(root).with_suffix("").parts
+                import_module(".".join((package, *parts)).removesuffix(".__init__"))
     return dict(sorted(CODES.items()))

@@ -13,7 +13,7 @@ from litelower.inputs import random_inputs
 from litelower.loading import LoadedModel, load
 from litelower.media.ranking import Prediction, Ranker
 from litelower.media.samples import Calls, Preprocessing, Samples, find_files
-from litelower.placement import default_order
+from litelower.placement import BACKEND_NAMES
 from litelower.plan import InputShapes
 from litelower_models.graph import Array
 from litelower_models.metadata import Metadata, read_metadata
@@ -114,4 +114,4 @@ def backends_for(calls: int) -> Sequence[str] | None:
     """The default order, without `jit` where so few calls cannot repay its compile."""
     if calls >= _CALLS_THAT_REPAY_COMPILING:
         return None
-    return [name for name in default_order() if name != "jit"]
+    return [name for name in BACKEND_NAMES if name != "jit"]

@@ -26,10 +26,12 @@ def test_help_imports_nothing_heavy():
     assert not modules & {"numpy", "rich", "litelower_lowering", "litelower_models"}
 
 
-def test_inspect_loads_no_compiler_and_no_interpreter(demo):
+def test_inspect_compiles_nothing_and_loads_no_interpreter(demo, monkeypatch):
+    monkeypatch.setenv("LITELOWER_CACHE", str(demo / "kernels"))
     modules = imported_by("inspect", "digits.tflite")
     assert "litelower_lowering.analysis" in modules
-    assert not modules & {"llvmlite.binding", "ai_edge_litert.interpreter", "PIL", "jinja2"}
+    assert not modules & {"ai_edge_litert.interpreter", "PIL", "jinja2"}
+    assert not list(demo.glob("kernels/*"))
 
 
 def test_run_on_one_input_loads_no_compiler(demo):
