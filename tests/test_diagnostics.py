@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from contextlib import suppress
 
 import pytest
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
@@ -31,5 +32,6 @@ def test_every_code_has_a_row():
     for package in map(importlib.import_module, ["litelower", "litelower_lowering"]):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             if not module.name.endswith("__main__"):
-                importlib.import_module(module.name)
+                with suppress(ModuleNotFoundError):  # it needs an extra that is not installed
+                    importlib.import_module(module.name)
     assert sorted(set(CODES) - {row.code for row in rows().values()}) == []

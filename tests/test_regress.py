@@ -69,6 +69,15 @@ def test_a_fault_may_show_at_the_first_node_that_no_longer_fits():
     assert any(v.node == 0 and "at node 1 ADD" in v.detail for v in result.variants)
 
 
+def test_rounding_is_judged_at_the_scale_before_a_clamp():
+    b, rng = litelower.Builder(), np.random.default_rng(0)
+    inputs = [b.input([64, 256]), b.constant(rng.normal(0, 20, (64, 256)), "float32"), None]
+    b.node("FULLY_CONNECTED", inputs, [b.output([64, 64])], "FullyConnectedOptions")
+    result = litelower.regress(b.build())
+    assert result
+    assert "fused_activation_function 0 -> 2" in {variant.change for variant in result.variants}
+
+
 def test_a_change_touches_one_node():
     model = read_model(small_model())
     nodes, tensors = list(model.subgraphs[0].nodes), list(model.subgraphs[0].tensors)

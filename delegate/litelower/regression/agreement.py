@@ -86,11 +86,20 @@ class Trial:
         return differences(first, second, self.graph.outputs)
 
     def _float_problem(self, position: int, apart: Difference) -> str | None:
-        results = np.stack([call[position] for call in self.calls])
+        results = np.stack([call[position] for call in self._unclamped()])
         scale = float(np.abs(results[np.isfinite(results)]).max(initial=0))
         if apart.largest <= max(_NODE_TOLERANCE, float(np.finfo(results.dtype).eps)) * scale:
             return None
         return f"is {apart.largest:.3g} away, on a scale of {scale:.3g}"
+
+    def _unclamped(self) -> _Calls:
+        """Sums are rounded at their own scale, which a fused clamp hides from the output."""
+        main, field = self.model.subgraphs[0], "fused_activation_function"
+        node, options = main.nodes[0], main.nodes[0].options
+        if len(main.nodes) > 1 or self.graph.state or not options or not options.fields.get(field):
+            return self.calls
+        node = replace(node, options=replace(options, fields=options.fields | {field: 0}))
+        return self._repeat(Model([replace(main, nodes=[node])]))
 
     def _dynamic_range_problem(self, position: int, calls: _Calls) -> str | None:
         """The error against float arithmetic may be twice that of the established paths."""
