@@ -6,6 +6,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from litelower.benchmarking import bench as bench
+    from litelower.benchmarking.profiling import profile as profile
     from litelower.comparison import compare as compare
     from litelower.converter import convert as convert
     from litelower.inputs import random_inputs as random_inputs
@@ -41,6 +43,8 @@ _HOMES = {
     "compare": "litelower.comparison",
     "check_baseline": "litelower.regression.baseline",
     "convert": "litelower.converter",
+    "bench": "litelower.benchmarking",
+    "profile": "litelower.benchmarking.profiling",
     "inspect": "litelower.report",
     "load": "litelower.loading",
     "load_delegate": "litelower.interpreter",

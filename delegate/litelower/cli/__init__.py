@@ -20,6 +20,7 @@ COMMANDS = (
     "run",
     "ops",
     "explain",
+    "bench",
     "compare",
     "regress",
     "convert",

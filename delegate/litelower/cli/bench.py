@@ -1,0 +1,82 @@
+"""`litelower bench`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from litelower.cli import options
+from litelower.cli.errors import fail
+
+
+class BenchFormat(StrEnum):
+    text = "text"
+    json = "json"
+    html = "html"
+
+
+class Precision(StrEnum):
+    float32 = "float32"
+    bf16 = "bf16"
+
+
+def bench(
+    model: options.ModelArgument,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Time each node or fused group of one plan instead.")
+    ] = False,
+    backends: options.BackendsOption = None,
+    input_shape: options.InputShapeOption = None,
+    threads: options.ThreadsOption = 1,
+    precision: Annotated[
+        Precision, typer.Option("--precision", help="bf16 applies where the CPU has it.")
+    ] = Precision.float32,
+    seconds: Annotated[
+        float, typer.Option("--seconds", min=0, max=3600, metavar="S", help="Time for each engine.")
+    ] = 1.0,
+    seed: options.SeedOption = 0,
+    format: Annotated[
+        BenchFormat, typer.Option("--format", help="html is the plan's picture with time bars.")
+    ] = BenchFormat.text,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Write to this file, not to stdout."),
+    ] = None,
+) -> None:
+    """Measure latency, load time and memory beside stock LiteRT."""
+    from dataclasses import asdict
+
+    import litelower
+    from litelower.cli.output import deliver, json_text, progress, rendered
+    from litelower.render.timings import bench_text, profile_text
+    from litelower.report import FORMAT_VERSION
+
+    if format is BenchFormat.html and not profile:
+        fail("--format html shows a profile; add --profile")
+    chosen = (model, options.parse_backends(backends), options.parse_input_shapes(input_shape))
+    if profile:
+        entries = litelower.profile(
+            *chosen, threads, precision=precision.value, seconds=seconds, seed=seed
+        )
+        data, parts = {"profile": list(map(asdict, entries))}, [profile_text(entries)]
+    else:
+        with progress("measuring") as update:
+            rows = litelower.bench(
+                *chosen,
+                threads,
+                precision=precision.value,
+                seconds=seconds,
+                seed=seed,
+                progress=update,
+            )
+        data, parts = {"engines": list(map(asdict, rows))}, bench_text(rows)
+    match format:
+        case BenchFormat.text:
+            content = rendered(*parts, is_plain=output is not None)
+        case BenchFormat.json:
+            content = json_text({"format_version": FORMAT_VERSION, "threads": threads, **data})
+        case BenchFormat.html:
+            times = {entry.nodes: entry.seconds for entry in entries}
+            content = litelower.to_html(litelower.inspect(*chosen), model.name, times)
+    deliver(content, output, inputs=[model])

@@ -1,0 +1,76 @@
+"""Benchmarks and profiles as terminal tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from rich.console import RenderableType
+
+from litelower.benchmarking import Measurement
+from litelower.benchmarking.footprint import STOCK
+from litelower.benchmarking.profiling import ProfileEntry
+from litelower.render import words
+from litelower.render.terminal import table
+from litelower_models.diagnostics import printable
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.1f} us"
+    return f"{seconds * 1e3:.2f} ms" if seconds < 1 else f"{seconds:.2f} s"
+
+
+def bench_text(rows: Sequence[Measurement]) -> list[RenderableType]:
+    stock = next(row.median for row in rows if row.engine == STOCK)
+    headings = [
+        "engine",
+        ">nodes",
+        ">median",
+        ">p90",
+        ">p99",
+        ">speed",
+        ">first load",
+        ">load",
+        ">memory",
+    ]
+    cells = (
+        [
+            row.engine,
+            "" if row.nodes is None else str(row.nodes),
+            *map(duration, (row.median, row.p90, row.p99)),
+            f"{stock / row.median:.2f}x" if stock else "",
+            *map(duration, (row.cold_load, row.load)),
+            f"{(row.memory_bytes or 0) / 1e6:.1f} MB",
+        ]
+        for row in rows
+        if row.median
+    )
+    failures = (printable(f"{r.engine} cannot run it: {r.failure}") for r in rows if r.failure)
+    return [table(headings, cells), *failures]
+
+
+def profile_text(entries: Sequence[ProfileEntry]) -> RenderableType:
+    total = sum(entry.seconds for entry in entries)
+    cells = [
+        [
+            _nodes(entry),
+            words.tally(entry.ops, 4),
+            entry.backend,
+            duration(entry.seconds),
+            f"{entry.seconds / total:.1%}",
+            f"{entry.operations / entry.seconds / 1e9:.1f}" if entry.operations else "",
+        ]
+        for entry in entries
+    ]
+    headings = ["nodes", "operators", "back end", ">time", ">share", ">GOP/s"]
+    return table(headings, [*cells, ["", "total", "", duration(total), "", ""]])
+
+
+def _nodes(entry: ProfileEntry) -> str:
+    return "; ".join(
+        (f"subgraph {subgraph}: " if subgraph else "") + words.spans(index for _, index in nodes)
+        for subgraph, nodes in groupby(entry.nodes, lambda node: node[0])
+    )

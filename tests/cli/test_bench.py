@@ -1,0 +1,45 @@
+import json
+
+import pytest
+
+from support.cli import litelower
+from support.networks import Network
+
+
+@pytest.fixture
+def model(tmp_path):
+    net = Network(0, "float32", (1, 8, 8, 4))
+    x = net.conv(net.input, 4, 3)
+    net.finish(net.conv(net.binary("ADD", x, net.input), 6))
+    (tmp_path / "model.tflite").write_bytes(net.b.build())
+    return tmp_path / "model.tflite"
+
+
+def test_each_engine_gets_latency_load_time_and_memory(model):
+    result = litelower("bench", model, "--seconds", "0", "--backends", "jit", "--format", "json")
+    ours, stock = json.loads(result.stdout)["engines"]
+    assert [ours["engine"], ours["nodes"], stock["engine"]] == ["jit", 3, "litert"]
+    for row in (ours, stock):
+        assert 0 < row["median"] <= row["p90"] <= row["p99"]
+        assert row["load"] > 0 and row["cold_load"] > 0 and row["memory_bytes"] > 0
+
+
+@pytest.mark.parametrize(
+    ("backend", "groups"),
+    [("jit", [[0, 1], [2]]), ("numpy", [[0], [1], [2]]), ("xnnpack", [[0, 1, 2]])],
+)
+def test_a_profile_names_the_files_own_nodes(model, backend, groups):
+    arguments = ("bench", model, "--profile", "--seconds", "0", "--backends", backend)
+    entries = json.loads(litelower(*arguments, "--format", "json").stdout)["profile"]
+    assert [[index for _, index in entry["nodes"]] for entry in entries] == groups
+    assert sum(entry["operations"] for entry in entries) == 2 * 64 * (4 * 36 + 6 * 4)
+    assert {entry["backend"] for entry in entries} == {backend}
+    assert "GOP/s" in litelower(*arguments).stdout
+
+
+def test_html_needs_a_profile(model):
+    assert litelower("bench", model, "--format", "html").exit_code == 2
+    assert (
+        "<html"
+        in litelower("bench", model, "--profile", "--seconds", "0", "--format", "html").stdout
+    )
