@@ -193,6 +193,13 @@ def test_compressed_weights_and_generated_constants_are_not_expanded(g):
     assert len(converted(g)) < len(g.build()) + 200
 
 
+def test_a_source_that_cannot_run_converts_only_unchecked(g):
+    g.custom("Unheard", [g.input([2])], [g.output([2])])
+    with pytest.raises(litelower.ModelError, match="--no-check"):
+        litelower.convert(g.build())
+    assert "Unheard" in litelower.convert(g.build(), check=False).stock_refusal
+
+
 @pytest.fixture
 def source(g, tmp_path):
     g.node("SQUEEZE", [g.input([1, 5], name="x")], [g.output([5], name="y")], "SqueezeOptions")

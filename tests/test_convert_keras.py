@@ -1,4 +1,8 @@
-"""`convert` from Keras and SavedModel. Each conversion starts TensorFlow, so there are few."""
+"""`convert` from Keras and SavedModel.
+
+TensorFlow is slow to start. So the script that makes the models also converts them, with the
+worker's function called in its own process, and one test goes through the command and a worker.
+"""
 
 import subprocess
 import sys
@@ -36,13 +40,23 @@ pair.save("pair.keras")
 inputs = [rng.uniform(-1, 1, (16, *each.shape[1:])).astype("float32") for each in pair.inputs]
 topic, mood = pair(inputs)
 np.savez("pair.npz", words=inputs[0], extra=inputs[1], topic=topic, mood=mood)
+
+import litelower.converter.worker
+litelower.converter.translate = litelower.converter.worker.run
+for source, mode in [
+    ("picture.keras", "none"), ("picture.h5", "float16"), ("saved", "dynamic"), ("saved", "int8")
+]:
+    litelower.convert(source, f"{mode}.tflite", quantize=mode, batch=2, calibration=pictures)
+litelower.convert("pair.keras", "pair-none.tflite")
+litelower.convert("pair.keras", "pair-int8.tflite", quantize="int8", calibration="pair.npz")
 """
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("keras")
-    subprocess.run([sys.executable, "-c", MAKE_MODELS], cwd=path, check=True, capture_output=True)
+    script = subprocess.run([sys.executable, "-c", MAKE_MODELS], cwd=path, capture_output=True)
+    assert script.returncode == 0, script.stderr.decode()
     return path
 
 
@@ -61,37 +75,41 @@ def real_outputs(content, *inputs):
     ]
 
 
+def picture_error(folder, path):
+    data = np.load(folder / "picture.npz")
+    return oracle.relative_rms(real_outputs(path.read_bytes(), data["x"][:2])[0], data["y"][:2])
+
+
 @pytest.mark.parametrize(
-    ("source", "mode", "weights", "error"),
+    ("mode", "weights", "error"),
     [
-        ("picture.keras", "none", "float32", 1e-5),
-        ("picture.h5", "float16", "float16", 2e-3),
-        ("saved", "dynamic", "int8", 3e-2),
-        ("picture.keras", "int8", "int8", 0.1),
+        ("none", "float32", 1e-5),
+        ("float16", "float16", 2e-3),
+        ("dynamic", "int8", 3e-2),
+        ("int8", "int8", 0.1),
     ],
 )
-def test_each_mode_converts_and_runs(folder, tmp_path, source, mode, weights, error):
-    data, output = np.load(folder / "picture.npz"), tmp_path / "out.tflite"
-    arguments = ["convert", folder / source, "-o", output, "--quantize", mode, "--batch", "2"]
-    if mode == "int8":
-        for number, picture in enumerate(data["x"]):
-            Image.fromarray(np.uint8(picture * 127.5 + 127.5)).save(tmp_path / f"{number}.png")
-        arguments += ["--calibration", tmp_path, "--mean", "127.5", "--std", "127.5"]
-    done = cli.litelower(*arguments)
-    assert done.exit_code == 0, done.stderr
-    report = litelower.inspect(output)
+def test_each_mode_converts_and_runs(folder, mode, weights, error):
+    report = litelower.inspect(path := folder / f"{mode}.tflite")
     assert weights in {t.type for node in report.nodes for t in node.inputs if t.is_constant}
     assert report.inputs[0].type == ("int8" if mode == "int8" else "float32")
-    (result,) = real_outputs(output.read_bytes(), data["x"][:2])
-    assert oracle.relative_rms(result, data["y"][:2]) < error
+    assert picture_error(folder, path) < error
+
+
+def test_the_command_calibrates_on_a_folder_of_pictures(folder, tmp_path):
+    for number, picture in enumerate(np.load(folder / "picture.npz")["x"]):
+        Image.fromarray(np.uint8(picture * 127.5 + 127.5)).save(tmp_path / f"{number}.png")
+    output, scaling = tmp_path / "out.tflite", ["--mean", "127.5", "--std", "127.5"]
+    options = ["--quantize", "int8", "--batch", "2", "--calibration", tmp_path, *scaling]
+    done = cli.litelower("convert", folder / "picture.keras", "-o", output, *options)
+    assert (done.exit_code, done.stderr) == (0, "")
+    assert picture_error(folder, output) < 0.1
 
 
 @pytest.mark.parametrize(("mode", "error"), [("none", 1e-5), ("int8", 0.1)])
 def test_a_recurrent_model_keeps_its_order_and_names(folder, mode, error):
     data = np.load(folder / "pair.npz")
-    content = litelower.convert(
-        folder / "pair.keras", quantize=mode, calibration=folder / "pair.npz"
-    ).content
+    content = (folder / f"pair-{mode}.tflite").read_bytes()
     (signature,) = oracle.interpreter(content).get_signature_list().values()
     assert sorted(signature["outputs"]) == ["mood", "topic"]
     results = real_outputs(content, data["words"][:1], data["extra"][:1])

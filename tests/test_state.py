@@ -217,6 +217,25 @@ def test_reset_all_variables_resets_what_litert_resets(op):
             oracle.assert_matches(actual, expected)
 
 
+@each_order
+@pytest.mark.parametrize("seed", range(3))
+def test_state_that_is_an_input_carries_on_until_it_is_set(backends, seed):
+    def history(interpreter):
+        interpreter.allocate_tensors()
+        for count in (3, 1, 1, 3):
+            for detail, array in zip(
+                interpreter.get_input_details()[:count], case.inputs, strict=False
+            ):
+                interpreter.set_tensor(detail["index"], array)
+            interpreter.invoke()
+            yield interpreter.get_tensor(interpreter.get_output_details()[1]["index"])
+
+    *_, case = cases("LSTM", seed)  # the basic kernel
+    ours = litelower.Interpreter(model_content=case.model, backends=backends)
+    for pair in zip(history(ours), history(oracle.interpreter(case.model)), strict=True):
+        oracle.assert_matches(*pair)
+
+
 @pytest.mark.parametrize("op", ["BIDIRECTIONAL_SEQUENCE_LSTM", "BIDIRECTIONAL_SEQUENCE_RNN"])
 def test_batch_major_equals_litert_time_major(op):
     """LiteRT gets some batch-major forms wrong, so its time-major result is the oracle."""

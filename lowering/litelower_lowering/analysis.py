@@ -17,6 +17,7 @@ from litelower_lowering.steps import Graph, Step
 from litelower_lowering.validation import check_signature, paired, resolve
 from litelower_lowering.values import Value, check_size, declare
 from litelower_lowering.variables import TABLES, Variables
+from litelower_models.calls import check_node_count
 from litelower_models.diagnostics import Code, Diagnostic, Fault, ModelError, brackets
 from litelower_models.graph import ABSENT, Model, Node, Shape, Tensor
 
@@ -101,9 +102,7 @@ class Analysis:
         self, index: int, arguments: Sequence[Value] | None, shapes: Mapping[int, Shape]
     ) -> Graph:
         self.steps_made += len(self.model.subgraphs[index].nodes) + 1
-        if self.steps_made > limits.MOST_NODES:
-            message = f"the model has more than the limit of {limits.MOST_NODES} nodes"
-            raise ModelError([limits.LIMIT_EXCEEDED(message)])
+        check_node_count(self.steps_made)
         self._callers.append(index)
         try:
             return _Walk(self, index).run(arguments, shapes)
@@ -118,6 +117,7 @@ class _Walk:
         self._graph = Graph(index)
         self._defined: set[int] = set()
         self._written = {tensor for node in self._subgraph.nodes for tensor in node.outputs}
+        self._unmarked_state = _basic_lstm_state(self._subgraph.nodes) - self._written
         # Tensors whose fault has been reported. Their users are not judged, so it is told once.
         self._broken: set[Value] = set()
         self._held: dict[Value, list[Diagnostic]] = {}  # an input's faults, for its first reader
@@ -146,6 +146,8 @@ class _Walk:
                 message = f"it refers to tensor {index}, but the subgraph has {len(tensors)}"
                 raise Fault(TENSOR_INDEX, message, tensor=index)
             value = declare(self._graph.index, index, tensors)
+            if index in self._unmarked_state and not value.is_constant:
+                value.tensor = replace(value.tensor, is_variable=True)
         except Fault as fault:
             faults.append(fault.diagnostic)
             stand_in = Tensor(tensors[index].name if exists else "", "float32", ())
@@ -265,6 +267,16 @@ class _Walk:
             step.verdict = "dynamic"
             fix = "make that a constant, or give the model fixed shapes when converting it"
             step.report(DYNAMIC_SHAPE(f"its shapes depend on {cause}", fix=fix))
+
+
+def _basic_lstm_state(nodes: Sequence[Node]) -> set[int]:
+    """That kernel predates variable tensors, and keeps its state in two of its plain inputs."""
+    return {
+        tensor
+        for node in nodes
+        if node.op == "LSTM" and node.options and node.options.fields.get("kernel_type")
+        for tensor in node.inputs[1::3][:2]
+    }
 
 
 def _own_state(step: Step) -> tuple[Hashable, ...]:

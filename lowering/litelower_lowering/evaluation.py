@@ -34,18 +34,18 @@ def static_kernel(step: Step, runtime: Runtime) -> Runner:
     if is_no_op(step):
         empty = [np.empty(output.shape, output.dtype) for output in step.outputs]
         return lambda *inputs: empty
-    with np.errstate(all="ignore"):
-        kernel = step.op.kernel(step, runtime)
+    try:
+        with np.errstate(all="ignore"):
+            kernel = step.op.kernel(step, runtime)
+    except (Fault, MemoryError) as error:
+        raise _located(error, step) from None
 
     def run(*inputs: Array | None) -> Sequence[Array]:
         try:
             with np.errstate(all="ignore"):
                 results = kernel(*inputs)
-        except Fault as fault:
-            raise ModelError([step.locate(fault.diagnostic)]) from None
-        except MemoryError:
-            finding = limits.LIMIT_EXCEEDED("it needs more memory than this process can have")
-            raise ModelError([step.locate(finding)]) from None
+        except (Fault, MemoryError) as error:
+            raise _located(error, step) from None
         if isinstance(results, tuple | list):
             return [np.asarray(result) for result in results]
         return (np.asarray(results),)
@@ -53,6 +53,11 @@ def static_kernel(step: Step, runtime: Runtime) -> Runner:
     if any(value.is_variable for value in (*step.operands, *step.outputs)):
         return _beside_variable_tensors(run, step, runtime)
     return run
+
+
+def _located(error: Fault | MemoryError, step: Step) -> ModelError:
+    no_memory = limits.LIMIT_EXCEEDED("it needs more memory than this process can have")
+    return ModelError([step.locate(error.diagnostic if isinstance(error, Fault) else no_memory)])
 
 
 def _beside_variable_tensors(kernel: Runner, step: Step, runtime: Runtime) -> Runner:
@@ -87,7 +92,7 @@ def dynamic_kernel(step: Step, runtime: Runtime) -> Runner:
         try:
             resolve(actual)
         except Fault as fault:
-            raise ModelError([step.locate(fault.diagnostic)]) from None
+            raise _located(fault, step) from None
         return static_kernel(actual, runtime)
 
     def run(*inputs: Array | None) -> Sequence[Array]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -60,16 +62,20 @@ def check_rewrite(source: Model, result: Model, rewritten: Rewritten) -> list[Di
 
 def _differences(before: Plan, after: Plan) -> Iterator[Difference]:
     """Where the batch has changed, the source gets the first and the last samples by themselves."""
-    before.raise_for_errors()
+    with _source_at_fault():
+        before.raise_for_errors()
     is_rebatched = before.resizes != after.resizes
     if is_rebatched:
         before, after = _without_dynamic_range(before), _without_dynamic_range(after)
     rounds = range(_STATEFUL_ROUNDS if after.is_stateful else 1)
     entries = (after if is_rebatched else before).entries
     calls = [(i, random_inputs(graph, seed)) for seed in rounds for i, graph in entries.items()]
-    actual = _run(after, calls)
+    actual = None
     for end in (0, -1) if is_rebatched else (0,):
-        expected = _run(before, [(i, _part(each, before.entries[i], end)) for i, each in calls])
+        parts = [(i, _part(each, before.entries[i], end)) for i, each in calls]
+        with _source_at_fault():
+            expected = _run(before, parts)
+        actual = actual or _run(after, calls)
         for index, graph in after.entries.items():
             for position, value in enumerate(graph.outputs):
                 pairs = [
@@ -79,6 +85,15 @@ def _differences(before: Plan, after: Plan) -> Iterator[Difference]:
                 ]
                 first, second = zip(*pairs, strict=True)
                 yield difference(value.tensor.name, first, second, value, value)
+
+
+@contextmanager
+def _source_at_fault() -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        fix = "the source does not run here on random inputs; --no-check converts it all the same"
+        raise ModelError(replace(finding, fix=fix) for finding in error.diagnostics) from None
 
 
 def _without_dynamic_range(plan: Plan) -> Plan:

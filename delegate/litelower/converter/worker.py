@@ -36,7 +36,7 @@ def main() -> None:
         job = pickle.load(sys.stdin.buffer)
         answer: Translation | Exception
         try:
-            answer = _translate(job)
+            answer = run(job)
         except (ModelError, OSError) as error:
             answer = error
         except ValueError as error:
@@ -46,7 +46,7 @@ def main() -> None:
         pickle.dump(answer, answers)
 
 
-def _translate(job: Job) -> Translation:
+def run(job: Job) -> Translation:
     notes: list[str] = []
     source = _load(job, notes)
     signatures = {
