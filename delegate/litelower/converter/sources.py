@@ -1,4 +1,4 @@
-"""Keras files and SavedModels behind one interface. Only the worker process imports this."""
+"""Keras files and SavedModels behind one interface. Only the worker process uses them."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-import keras
 import numpy as np
-import tensorflow as tf
 
 from litelower.converter.job import Tensors
 from litelower_lowering.export import new_value
@@ -34,21 +32,30 @@ class Source(Protocol):
 
 class KerasSource:
     def __init__(self, path: Path) -> None:
+        import keras
+
         self._model = model = keras.saving.load_model(path, compile=False)
         self.signatures = {DEFAULT_SIGNATURE: {each.name: _value(each) for each in model.inputs}}
 
     def unroll(self) -> bool:
         """Whether there was a recurrent layer. TensorFlow crashes when it calibrates a loop."""
+        import keras
+
         layers = [layer for layer in _layers(self._model) if isinstance(layer, keras.layers.RNN)]
         for layer in layers:
             layer.unroll = True
         return bool(layers)
 
     def call(self, key: str, inputs: Tensors) -> Tensors:
+        import tensorflow as tf
+
         outputs = self._apply([tf.constant(inputs[name]) for name in self.signatures[key]])
         return {f"output_{i}": np.asarray(output) for i, output in enumerate(outputs)}
 
     def converter(self, signatures: Mapping[str, Inputs], scratch: Path) -> Any:
+        import keras
+        import tensorflow as tf
+
         inputs = [
             keras.Input(batch_shape=_sizes(value), dtype=value.type, name=name)
             for name, value in signatures[DEFAULT_SIGNATURE].items()
@@ -64,6 +71,8 @@ class KerasSource:
         )
 
     def _apply(self, inputs: list[Any]) -> list[Any]:
+        import keras
+
         model = self._model
         structure = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
         outputs = model(keras.tree.pack_sequence_as(structure, inputs), training=False)
@@ -72,6 +81,8 @@ class KerasSource:
 
 class SavedModelSource:
     def __init__(self, path: Path) -> None:
+        import tensorflow as tf
+
         self._path, self._loaded = path, tf.saved_model.load(str(path))
         keys = sorted(self._loaded.signatures, key=lambda key: key != DEFAULT_SIGNATURE)
         if keys == [DEFAULT_SIGNATURE, "serve"]:  # Keras exports one function under both names
@@ -89,10 +100,14 @@ class SavedModelSource:
         }
 
     def call(self, key: str, inputs: Tensors) -> Tensors:
+        import tensorflow as tf
+
         outputs = self._loaded.signatures[key](**{n: tf.constant(a) for n, a in inputs.items()})
         return {name: np.asarray(output) for name, output in outputs.items()}
 
     def converter(self, signatures: Mapping[str, Inputs], scratch: Path) -> Any:
+        import tensorflow as tf
+
         path = self._path
         if _shapes(signatures) != _shapes(self.signatures):
             functions = {key: self._specialised(key, inputs) for key, inputs in signatures.items()}
@@ -103,12 +118,16 @@ class SavedModelSource:
         return {}
 
     def _specialised(self, key: str, inputs: Inputs) -> Any:
+        import tensorflow as tf
+
         specs = {name: tf.TensorSpec(_sizes(v), v.type, name) for name, v in inputs.items()}
         function = self._loaded.signatures[key]
         return tf.function(lambda **named: function(**named)).get_concrete_function(**specs)
 
 
 def _value(spec: Any) -> Value:
+    import tensorflow as tf
+
     shape = tuple(-1 if size is None else size for size in spec.shape)
     return new_value(shape, tf.as_dtype(spec.dtype).name)
 

@@ -10,20 +10,17 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from litelower.converter.calibration import read_calibration
 from litelower.converter.job import TENSORFLOW_FAILED, Job, Tensors, Translation
+from litelower.converter.sources import Inputs, KerasSource, SavedModelSource, Source
 from litelower_lowering.values import Value
 from litelower_models.diagnostics import ModelError
 from litelower_models.graph import Array
 from litelower_models.reader import read_model
 from litelower_models.writer import write_model
-
-if TYPE_CHECKING:
-    from litelower.converter.sources import Inputs, Source
 
 _EXAMPLES = 4
 _TRIAL_SIZES = (32, 96, 224)  # for open sizes other than the batch
@@ -76,8 +73,6 @@ def run(job: Job) -> Translation:
 
 
 def _load(job: Job, notes: list[str]) -> Source:
-    from litelower.converter.sources import KerasSource, SavedModelSource
-
     path = job.source.parent if job.source.name == "saved_model.pb" else job.source
     try:
         if path.is_dir():
