@@ -78,7 +78,7 @@ def test_the_report_counts_only_claimed_nodes():
 @corpus.each_model([name for name in corpus.names() if name != "tflm_person_detect_int8"])
 def test_real_models_give_what_our_interpreter_gives(name):
     """The corpus tests hold `load` itself to LiteRT's results."""
-    path, backends = corpus.path(name), ["xnnpack", "numpy"]
+    path, backends = corpus.path(name), None
     if not litelower.inspect(path, backends).ok:
         pytest.skip("no stock interpreter can run it")
     inputs, run = litelower.random_inputs(path), litelower.load(path, backends)

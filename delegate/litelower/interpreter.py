@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from litelower.allocation import Allocation, Sizing, reader
 from litelower.arguments import conform
-from litelower.placement import default_order
+from litelower.ordering import default_order
 from litelower.plan import Plan
 from litelower.report import Report, describe
 from litelower.tensor_details import node_details, tensor_details
@@ -224,6 +224,7 @@ class Interpreter:
                 {subgraph: dict(sizes) for subgraph, sizes in self._resizes.items()},
                 fallback=self._fallback,
                 preserve_all=self._preserve_all,
+                will_run=True,
             )
         )
         # A resize may replace the arrays that hold state, to which older runners would cling.

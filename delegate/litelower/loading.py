@@ -232,7 +232,9 @@ def load(
 ) -> LoadedModel:
     """Validate and compile a model. Raises ModelError if it cannot run."""
     parsed = read_model(model)
-    plan = Plan(parsed, backends, resolve_shapes(parsed, input_shapes), fallback=fallback)
+    plan = Plan(
+        parsed, backends, resolve_shapes(parsed, input_shapes), fallback=fallback, will_run=True
+    )
     return LoadedModel(_Shared(Executor(plan, num_threads, precision)))
 
 
@@ -244,7 +246,7 @@ def _restore(
     runtime: Runtime,
     signature: Signature | None,
 ) -> LoadedModel:
-    plan = Plan(read_model(content), backends, resizes, fallback=fallback)
+    plan = Plan(read_model(content), backends, resizes, fallback=fallback, will_run=True)
     for key, array in runtime.state.items():  # a pickle may hand out read-only views
         runtime.state[key] = array.copy()
     executor = Executor(plan, runtime.threads, runtime.precision, state_of=runtime)

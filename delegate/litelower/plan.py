@@ -6,6 +6,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from litelower.ordering import default_order
 from litelower.partitioner import Stage, partition
 from litelower.placement import Placement, Placer
 from litelower_lowering.entries import analyse
@@ -51,12 +52,16 @@ class Plan:
         fallback: bool = True,
         preserve_all: bool = False,
         has_own_host: bool = True,
+        will_run: bool = False,
     ) -> None:
         """With `preserve_all`, every computed tensor of an entry follows that entry's outputs.
 
         Without `has_own_host`, nodes beyond the definitions are left to a host that may have more
-        kernels than ours, so none of them is an error.
+        kernels than ours, so none of them is an error. Only a plan that `will_run` may take the
+        time to settle the default order on a new CPU.
         """
+        if will_run and backends is None:
+            default_order(may_compile=True)
         self.model, self.backends, self.resizes = model, backends, resizes or {}
         self.fallback = fallback
         self.placer = Placer(backends)

@@ -87,7 +87,7 @@ class _Plugin:
             self._forget(address)
 
     def _plan(self, resizes: Resizes) -> Plan:
-        plan = Plan(self._model, self._backends, resizes, has_own_host=False)
+        plan = Plan(self._model, self._backends, resizes, has_own_host=False, will_run=True)
         plan.raise_for_errors()
         return plan
 
