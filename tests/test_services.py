@@ -93,12 +93,11 @@ def check_in_child(depth):
     gc.collect()
     sys.exit()
 
-threading.Thread(target=keep_busy, daemon=True).start()
+(busy := threading.Thread(target=keep_busy, daemon=True)).start()
 for _ in range(3):
     check_in_child(1)
 stop.set()
-for thread in threading.enumerate()[1:]:
-    thread.join()
+busy.join()
 """
 
 
