@@ -20,6 +20,7 @@ REFERENCE = "numpy"
 _CALLS = 2  # for a model with state, whose second call shows what the first one stored
 _MOST_STEPS = 1
 _NODE_TOLERANCE = 1e-5  # of the largest magnitude in the tensor
+_MOST_ULPS = 4  # in the inputs of a recurrent node, to explain a difference beyond that
 _GRAPH_TOLERANCE = 1e-3  # relative RMS
 # XNNPACK's own error is the yardstick for dynamic-range nodes, and is itself about 1e-2.
 _YARDSTICK_TOLERANCE = 4e-2
@@ -90,7 +91,21 @@ class Trial:
         scale = float(np.abs(results[np.isfinite(results)]).max(initial=0))
         if apart.largest <= max(_NODE_TOLERANCE, float(np.finfo(results.dtype).eps)) * scale:
             return None
+        if self.graph.state and apart.largest <= _MOST_ULPS * self._sensitivity(position):
+            return None
         return f"is {apart.largest:.3g} away, on a scale of {scale:.3g}"
+
+    def _sensitivity(self, position: int) -> float:
+        """What one ulp in the inputs does to an output. A corrupt recurrence may be unstable."""
+
+        def nudged(towards: float) -> _Calls:
+            inputs = [
+                np.nextafter(x, x.dtype.type(towards)) if x.dtype.kind == "f" else x
+                for x in self.inputs
+            ]
+            return replace(self, inputs=inputs)._repeat(self.model)
+
+        return max(self._apart(self.calls, nudged(end))[position].largest for end in (-2, 2))
 
     def _unclamped(self) -> _Calls:
         """Sums are rounded at their own scale, which a fused clamp hides from the output."""
