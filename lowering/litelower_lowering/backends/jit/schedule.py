@@ -115,15 +115,10 @@ class Schedule:
 
         self._phase([kernel], [calls(p) for p in _parts(0, columns if by_columns else rows, count)])
 
-    def _chain(self, kernels: list[Kernel]) -> None:
-        chain, rows = Chain(kernels, self._target), kernels[-1].rows()
-        if chain.is_local():
-            count = self._thread_count(kernels, rows)
-            self._phase(kernels, [chain.calls(*part) for part in _parts(0, rows, count)])
-            return
-        for kernel in kernels:
-            self._time += 1
-            self._kernel(kernel)
+    def _chain(self, chain: Chain) -> None:
+        rows = chain.kernels[-1].rows()
+        parts = _parts(0, rows, self._thread_count(chain.kernels, rows))
+        self._phase(chain.kernels, [chain.calls(*part) for part in parts])
 
     def _thread_count(self, kernels: Sequence[Kernel], parts: int) -> int:
         if self._threads == 1:

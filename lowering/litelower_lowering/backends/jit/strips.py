@@ -9,6 +9,8 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +18,7 @@ import numpy as np
 from litelower_lowering.backends.jit.kernels.base import Kernel
 from litelower_lowering.backends.jit.sequence import Item, buffers_read, kernels_in
 from litelower_lowering.backends.jit.targets import Target
-from litelower_lowering.backends.jit.views import Buffer
+from litelower_lowering.backends.jit.views import Buffer, View
 from litelower_models.graph import Array
 
 _MOST_KERNELS = 6
@@ -43,16 +45,37 @@ def strip_bytes(target: Target) -> int:
     return target.cache_bytes // 3
 
 
-def group(items: Sequence[Item], target: Target) -> list[Item | list[Kernel]]:
+class _Reaches(dict[tuple[Kernel, View], tuple[Array, Array]]):
+    """Bounds that never move back: the lowest from each row on, and the highest up to it."""
+
+    def __missing__(self, key: tuple[Kernel, View]) -> tuple[Array, Array]:
+        low, high = key[0].reach(key[1])
+        self[key] = np.minimum.accumulate(low[::-1])[::-1], np.maximum.accumulate(high)
+        return self[key]
+
+    def is_orderly(self, kernel: Kernel, view: View) -> bool:
+        """Whether half the rows touch about half the buffer. After a transpose they do not."""
+        low, high = self[kernel, view]
+        middle = low.size // 2
+        return bool(middle and high[middle - 1] - low[middle] <= view.buffer.size // 4)
+
+
+def group(items: Sequence[Item], target: Target) -> list[Item | Chain]:
     """Cut the kernels into chains, such that the fewest bytes leave a chain."""
     last_read = {buffer: i for i, item in enumerate(items) for buffer in buffers_read(item)}
     writers = Counter(kernel.out.buffer for kernel in kernels_in(items))
     looked_up = {buffer for kernel in kernels_in(items) for buffer in kernel.looked_up()}
+    reaches = _Reaches()
 
-    def may_slide(kernel: Kernel) -> bool:
-        buffer = kernel.out.buffer
+    def may_slide(buffer: Buffer) -> bool:
         is_private = buffer.kind == "scratch" and not buffer.is_mutable and buffer not in looked_up
         return is_private and writers[buffer] == 1
+
+    @cache
+    def streams(position: int) -> bool:
+        writer, *readers = kernels_in(items[position : position + _MOST_KERNELS])
+        uses = ((k, v) for k in readers for v in k.reads() if v.buffer is writer.out.buffer)
+        return all(starmap(reaches.is_orderly, [(writer, writer.out), *uses]))
 
     # best[i] is the most that can be saved from item i on, and where the first chain then ends.
     best = [(0.0, 0)] * (len(items) + 1)
@@ -65,19 +88,23 @@ def group(items: Sequence[Item], target: Target) -> list[Item | list[Kernel]]:
             weights += sum(v.buffer.nbytes for v in kernel.inputs() if v.buffer.kind == "constant")
             if weights > target.cache_bytes // 2:  # every strip reads them all
                 break
-            if closes_at < end and saved > strip_bytes(target):
+            is_whole = closes_at < end and saved > strip_bytes(target)
+            if is_whole and all(map(streams, range(start, end - 1))):
                 # Threads each recompute the rows that they share, the more the longer the chain.
                 gain = saved * (1 - 0.02 * (end - start)) + best[end][0]
                 best[start] = max(best[start], (gain, end))
-            if not may_slide(kernel):
+            if not may_slide(kernel.out.buffer):
                 break
             saved += kernel.out.buffer.nbytes
             closes_at = max(closes_at, last_read.get(kernel.out.buffer, len(items)))
-    grouped: list[Item | list[Kernel]] = []
+    grouped: list[Item | Chain] = []
     start = 0
     while start < len(items):
         end = best[start][1]
-        grouped.append(kernels_in(items[start:end]) if end > start + 1 else items[start])
+        is_chain = end > start + 1
+        grouped.append(
+            Chain(kernels_in(items[start:end]), reaches, target) if is_chain else items[start]
+        )
         start = end
     return grouped
 
@@ -85,25 +112,15 @@ def group(items: Sequence[Item], target: Target) -> list[Item | list[Kernel]]:
 class Chain:
     """Kernels whose outputs, but for the last one's, nothing else reads."""
 
-    def __init__(self, kernels: Sequence[Kernel], target: Target) -> None:
+    def __init__(self, kernels: Sequence[Kernel], reaches: _Reaches, target: Target) -> None:
         self.kernels = kernels
         inner = [kernel.out.buffer for kernel in kernels[:-1]]
-        self._written = [_widening(*kernel.reach(kernel.out)) for kernel in kernels[:-1]]
+        self._written = [reaches[kernel, kernel.out] for kernel in kernels[:-1]]
         self._read = [
-            [
-                (v.buffer, *_widening(*k.reach(v)))
-                for v in dict.fromkeys(k.reads())
-                if v.buffer in inner
-            ]
+            [(v.buffer, *reaches[k, v]) for v in dict.fromkeys(k.reads()) if v.buffer in inner]
             for k in kernels
         ]
         self._strips = math.ceil(sum(buffer.nbytes for buffer in inner) / strip_bytes(target))
-
-    def is_local(self) -> bool:
-        """Whether half its rows need about half of each buffer. After a transpose they do not."""
-        last = self.kernels[-1].rows()
-        _, _, extents = self._plan(np.array([0, max(last // 2, 1)]))
-        return all(high[0] - low[0] <= 0.75 * b.size for b, (low, high) in extents.items())
 
     def calls(self, first: int, stop: int) -> Iterator[Call | Slide]:
         """What one thread does for these rows of the last kernel."""
@@ -149,8 +166,3 @@ class Chain:
                 other = needed.get(buffer, wanted)
                 needed[buffer] = np.minimum(wanted[0], other[0]), np.maximum(wanted[1], other[1])
         return starts, stops, extents
-
-
-def _widening(low: Array, high: Array) -> tuple[Array, Array]:
-    """Bounds that never move back: the lowest from each row on, and the highest up to it."""
-    return np.minimum.accumulate(low[::-1])[::-1], np.maximum.accumulate(high)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from litelower_lowering.backends.jit.frame import Frame, Place
 from litelower_lowering.backends.jit.ir import Index, Vec
@@ -16,7 +18,7 @@ from litelower_lowering.backends.jit.kernels.base import (
     floor_power_of_two,
 )
 from litelower_lowering.backends.jit.targets import Target
-from litelower_lowering.backends.jit.views import View
+from litelower_lowering.backends.jit.views import View, dense
 
 _ROW_ELEMENTS = 2048  # enough to hide the cost of finding a row's coordinates
 _LONGEST_TRANSPOSED_CHAIN = 24
@@ -37,6 +39,7 @@ class Elementwise(Kernel):
         order = self.out.order()
         self.change_views(lambda view: view.permute(order) if order else view.insert(0))
         self.merge(self.views(), 0, len(self.out.shape))
+        self._lengthen_rows(target)
         shape, length = self.out.shape, len(self.expr.nodes())
         registers = 1 if self.looked_up() else 4 if length <= 8 else 2
         self.width = floor_power_of_two(min(shape[-1], registers * target.lanes))
@@ -55,6 +58,33 @@ class Elementwise(Kernel):
         most = max(_ROW_ELEMENTS // math.prod(shape[axis + 1 :]) // steps[axis], 1)
         tile = balanced(-(-shape[axis] // steps[axis]), most) * steps[axis]
         self.tiles = (*steps[:axis], min(tile, shape[axis]))
+
+    def _lengthen_rows(self, target: Target) -> None:
+        """Few channels would leave lanes idle, so repeat their constants over several pixels."""
+        *_, pixels, channels = (1, *self.out.shape)
+        if channels >= 4 * target.lanes or channels % target.lanes == 0 or self.looked_up():
+            return
+        repeated = [
+            v for v in self.views() if pixels > 1 and v.strides[-2] != v.strides[-1] * channels
+        ]
+        if not repeated or any(
+            v.buffer.kind != "constant" or any(v.strides[:-1]) for v in repeated
+        ):
+            return
+        counts = range(min(pixels, _ROW_ELEMENTS // channels), 0, -1)
+        count = next(count for count in counts if pixels % count == 0)
+
+        def lengthened(view: View) -> View:
+            shape = (*view.shape[:-2], pixels // count, count * channels)
+            if view not in repeated:
+                return view.slice(-2, 0, pixels // count, count)._replace(shape=shape)
+            assert view.buffer.content is not None
+            places = view.offset + np.arange(count * channels) % channels * view.strides[-1]
+            row = view.buffer.content().reshape(-1).view(view.buffer.storage)[places]
+            buffer = replace(view.buffer, size=row.size, content=lambda: row)
+            return dense(buffer, row.shape).broadcast(shape)
+
+        self.change_views(lengthened)
 
     def parameters(self) -> Hashable:
         return self.width, self.crossing

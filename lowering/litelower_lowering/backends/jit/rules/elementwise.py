@@ -115,6 +115,7 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "FLOOR_MOD": _floor_mod,
     "LOGICAL_AND": lambda a, b: a.apply("and", b),
     "LOGICAL_OR": lambda a, b: a.apply("or", b),
+    "RIGHT_SHIFT": lambda a, b: a.apply("ashr", b.clamp(0, 31)),
     "BITWISE_XOR": lambda a, b: a.apply("xor", b),
     **{name: lambda a, b, test=test: a.apply(test, b) for name, test in _TESTS.items()},
 }

@@ -10,9 +10,10 @@ from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
 from litelower_lowering.backends.jit.lowering import Emit, Lowering, rounded, zero_point
 from litelower_lowering.backends.jit.rules.base import AWAY, require, rule, scale
 from litelower_lowering.checks import with_size
+from litelower_lowering.ops.generating import Fill
 from litelower_lowering.ops.joining import Concatenation, Split
 from litelower_lowering.ops.layout import Regroup, Tile, Transpose
-from litelower_lowering.ops.padding import Pad, padded_shape
+from litelower_lowering.ops.padding import Dilate, Pad, padded_shape
 from litelower_lowering.ops.reshape import Reinterpret
 from litelower_lowering.ops.slicing import Slice
 from litelower_lowering.steps import Step
@@ -103,6 +104,23 @@ def _pad(step: Step, op: Pad) -> Emit:
             b.bind(
                 step.output, b.pad(view, op.widths, one + (zero_point(fill) - zero_point(source)))
             )
+
+    return emit
+
+
+@rule(Fill)
+def _fill(step: Step, op: Fill) -> Emit:
+    return lambda b: b.bind(step.output, b.view(step.input(1)).permute(()).broadcast(op.shape))
+
+
+@rule(Dilate)
+def _dilate(step: Step, op: Dilate) -> Emit:
+    def emit(b: Lowering) -> None:
+        grid = whole = b.fresh(step.output)
+        b.assign(whole, b.view(step.input(2)).permute(()).broadcast(whole.shape))
+        for axis, (count, gap) in enumerate(zip(step.input().shape, op.dilations, strict=True)):
+            grid = grid.slice(axis, 0, count, gap)
+        b.assign(grid, b.view(step.input()))
 
     return emit
 

@@ -12,9 +12,11 @@ from litelower_lowering.backends.jit.lowering import Emit, Lowering, rounded, ze
 from litelower_lowering.backends.jit.rules.base import AWAY, require, rule
 from litelower_lowering.backends.jit.views import LOWEST, View, like, table, temporary
 from litelower_lowering.checks import INDEX_RANGE, with_size
+from litelower_lowering.ops.generating import OneHot
 from litelower_lowering.ops.indexing import EmbeddingLookup, Gather, GatherNd
 from litelower_lowering.ops.padding import MirrorPad
 from litelower_lowering.ops.resize import ResizeBilinear, ResizeNearest
+from litelower_lowering.ops.slicing import UpdateSlice
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Value
 from litelower_models.diagnostics import Fault
@@ -92,6 +94,52 @@ def _gather_nd(step: Step, op: GatherNd) -> Emit:
         _gather_into(
             b, step, data, _picked(view, 0, indices.shape[-1], indices.shape[:-1]), displacement
         )
+
+    return emit
+
+
+def _counting(shape: Shape, axis: int) -> Expr:
+    """Each element's position along an axis."""
+    return load(_spread(table(np.arange(shape[axis], dtype=np.int32)), [axis], shape))
+
+
+@rule(UpdateSlice)
+def _update_slice(step: Step, op: UpdateSlice) -> Emit:
+    (data, update, start), output = step.operands, step.output
+
+    def emit(b: Lowering) -> None:
+        shape, news = data.shape, b.view(update)
+        is_inside, displacement = constant(True, "bool"), constant(0, "int32")
+        strides = list(news.strides)
+        for axis, (size, length) in enumerate(zip(shape, update.shape, strict=True)):
+            if length < size:
+                corner = load(b.view(start).at(0, axis).broadcast(shape)).clamp(0, size - length)
+                position = _counting(shape, axis) - corner.cast("int32")
+                nearest = position.clamp(0, length - 1)
+                is_inside = is_inside.apply("and", position.apply("eq", nearest))
+                displacement += nearest * strides[axis]
+                strides[axis] = 0
+        updated = load(View(news.buffer, shape, tuple(strides), news.offset), displacement)
+        kept = b.read(data, shape) + (zero_point(data) - zero_point(output))
+        result = is_inside.select(updated + (zero_point(update) - zero_point(output)), kept)
+        b.add(Elementwise(b.fresh(output), result))
+
+    return emit
+
+
+@rule(OneHot)
+def _one_hot(step: Step, op: OneHot) -> Emit:
+    (indices, _, *choices), output = step.operands, step.output
+
+    def emit(b: Lowering) -> None:
+        given = load(b.view(indices).insert(op.axis, op.depth))
+        on, off = (
+            load(b.view(each).permute(()).broadcast(output.shape))
+            + (zero_point(each) - zero_point(output))
+            for each in choices
+        )
+        is_on = given.apply("eq", _counting(output.shape, op.axis).cast(given.type))
+        b.add(Elementwise(b.fresh(output), is_on.select(on, off)))
 
     return emit
 

@@ -9,13 +9,14 @@ from typing import Literal
 import numpy as np
 
 from litelower_lowering.backends.jit.expressions import Expr, constant, load, produced
+from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
 from litelower_lowering.backends.jit.kernels.reduction import Reduction
 from litelower_lowering.backends.jit.kernels.window import Slide, Window
 from litelower_lowering.backends.jit.lowering import Emit, Lowering, rounded, zero_point
 from litelower_lowering.backends.jit.rules.arithmetic import Arithmetic, numbered
 from litelower_lowering.backends.jit.rules.base import activated, require, require_activation, rule
 from litelower_lowering.backends.jit.rules.reductions import as_lines
-from litelower_lowering.backends.jit.views import LOWEST, View, table
+from litelower_lowering.backends.jit.views import LOWEST, View, table, temporary
 from litelower_lowering.ops import window as geometry
 from litelower_lowering.ops.convolution import Conv
 from litelower_lowering.ops.fused_activation import Activation
@@ -116,7 +117,7 @@ def depthwise(step: Step, op: Conv) -> Emit:
     return emit
 
 
-@rule("MAX_POOL_2D", "AVERAGE_POOL_2D")
+@rule("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D")
 def _pool(step: Step, op: Pool) -> Emit:
     source, output, window = step.input(), step.output, op.window
     require_activation(op.activation, output)
@@ -126,6 +127,7 @@ def _pool(step: Step, op: Pool) -> Emit:
 
     def finish(count: Expr) -> Expr:
         result = produced() if op.kind == "max" else produced() / count
+        result = result.apply("sqrt") if op.kind == "l2" else result
         if source.type not in LOWEST:
             return activated(result, op.activation, output)
         if op.kind == "max":
@@ -135,8 +137,15 @@ def _pool(step: Step, op: Pool) -> Emit:
         is_free = op.activation is Activation.NONE
         return rounded(result, output) if is_free else activated(result, op.activation, output)
 
-    def emit_global(b: Lowering) -> None:
+    def image(b: Lowering) -> View:
         view = b.view(source)
+        if op.kind != "l2":
+            return view
+        b.add(Elementwise(squares := temporary(view.shape), load(view) * load(view)))
+        return squares
+
+    def emit_global(b: Lowering) -> None:
+        view = image(b)
         for axis, (size, (before, _)) in enumerate(
             zip(window.size, window.padding, strict=True), 1
         ):
@@ -153,8 +162,6 @@ def _pool(step: Step, op: Pool) -> Emit:
         counts = np.outer(*map(_counts, slides, source.shape[1:], output.shape[1:]))
         count = load(table(counts.astype(np.float32)[..., None]).broadcast(output.shape))
         result = finish(constant(counts.max()) if counts.min() == counts.max() else count)
-        _slide(
-            b, b.fresh(output), result, b.view(source), slides, "max" if op.kind == "max" else "sum"
-        )
+        _slide(b, b.fresh(output), result, image(b), slides, "max" if op.kind == "max" else "sum")
 
     return emit_global if is_global else emit
