@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, Literal
 
-from litelower.ordering import default_order as default_order
+from litelower import preferences
+from litelower.ordering import default_order
 from litelower_lowering.backends.base import Backend, Refusal
 from litelower_lowering.backends.host import ForeignBackend, HostBackend, is_trusted
 from litelower_lowering.backends.numpy import NumpyBackend
@@ -42,7 +43,8 @@ def make_backend(name: str) -> Backend:
 
 
 class Placer:
-    def __init__(self, backends: Sequence[str] | None) -> None:
+    def __init__(self, backends: Sequence[str] | None, *, prefers_speed: bool = False) -> None:
+        self.prefers_speed = prefers_speed
         if isinstance(backends, str):
             backends = [backends]
         names = default_order() if backends is None else dict.fromkeys(backends)
@@ -50,18 +52,29 @@ class Placer:
         self._definitions = self.backends.get("numpy") or NumpyBackend()
         self.host, self.foreign = HostBackend(), ForeignBackend()
 
-    def place(self, step: Step) -> Placement:
+    def place(self, step: Step, passed_over: Mapping[str, Refusal] | None = None) -> Placement:
+        """`passed_over` has back ends that are not to be asked, each with the reason."""
         if step.verdict in ("invalid", "folded"):
             return Placement(step, "invalid" if step.verdict == "invalid" else "folded")
         if step.verdict == "dynamic":
             return Placement(step, "dynamic", self._definitions, self._definitions.lower(step))
         refusals: dict[str, Refusal] = {}
         for name, backend in self.backends.items() if step.verdict == "ready" else ():
-            recipe = backend.lower(step)
+            recipe = (passed_over or {}).get(name) or backend.lower(step)
+            if self.prefers_speed and not isinstance(recipe, Refusal):
+                recipe = self._faster_elsewhere(name, step) or recipe
             if not isinstance(recipe, Refusal):
                 return Placement(step, "delegated", backend, recipe, refusals)
             refusals[name] = recipe
         return self._fall_back(step, refusals)
+
+    def _faster_elsewhere(self, name: str, step: Step) -> Refusal | None:
+        refusal = preferences.slower(name, step)
+        is_empty_promise = refusal and name == "jit" and not self._is_xnnpacks(step)
+        return None if is_empty_promise else refusal
+
+    def _is_xnnpacks(self, step: Step) -> bool:
+        return not isinstance(self.backends["xnnpack"].lower(step), Refusal)
 
     def _fall_back(self, step: Step, refusals: dict[str, Refusal]) -> Placement:
         if step.verdict == "foreign":

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from litelower import preferences
 from litelower.ordering import default_order
 from litelower.partitioner import Stage, partition
 from litelower.placement import Placement, Placer
@@ -64,7 +65,7 @@ class Plan:
             default_order(may_compile=True)
         self.model, self.backends, self.resizes = model, backends, resizes or {}
         self.fallback = fallback
-        self.placer = Placer(backends)
+        self.placer = Placer(backends, prefers_speed=backends is None and fallback and has_own_host)
         self.diagnostics = _check_signatures(model)  # those that belong to no subgraph
         callable_ = {0, *(s.subgraph for s in model.signatures if not self.diagnostics)}
         analysis = analyse(model, callable_, self.resizes)
@@ -85,7 +86,25 @@ class Plan:
 
     def plan_graph(self, graph: Graph) -> GraphPlan:
         placements = [self.placer.place(step) for step in graph.steps]
-        return GraphPlan(graph, placements, partition(placements, graph.outputs))
+        stages = partition(placements, graph.outputs)
+        if self.placer.prefers_speed and (moved := self._absorb_slivers(stages)):
+            placements = [moved.get(placement, placement) for placement in placements]
+            stages = partition(placements, graph.outputs)
+        return GraphPlan(graph, placements, stages)
+
+    def _absorb_slivers(self, stages: Sequence[Stage]) -> dict[Placement, Placement]:
+        """New places for the nodes of small jit partitions that lie between two of XNNPACK's."""
+        jit, xnnpack = self.placer.backends["jit"], self.placer.backends["xnnpack"]
+        moved: dict[Placement, Placement] = {}
+        for before, stage, after in zip(stages, stages[1:], stages[2:], strict=False):
+            if (before.engine, stage.engine, after.engine) != (xnnpack, jit, xnnpack):
+                continue
+            part = stage.partition
+            if refusal := preferences.sliver(part.steps, (*part.inputs, *part.outputs)):
+                places = {p: self.placer.place(p.step, {"jit": refusal}) for p in stage.placements}
+                if all(place.engine is xnnpack for place in places.values()):
+                    moved |= places
+        return moved
 
     @property
     def is_stateful(self) -> bool:

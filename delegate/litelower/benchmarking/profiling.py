@@ -15,9 +15,7 @@ from litelower.ordering import default_order
 from litelower.partitioner import Stage, partition
 from litelower.plan import InputShapes, Plan, resolve_shapes
 from litelower_lowering.backends.jit.kernels.base import NodeKey
-from litelower_lowering.ops.contraction import Contraction
-from litelower_lowering.ops.convolution import TransposeConv
-from litelower_lowering.ops.dense import BatchMatmul
+from litelower_lowering.ops.contraction import count_operations
 from litelower_lowering.runtime import Runner
 from litelower_lowering.steps import Step
 from litelower_lowering.tape import Task, record
@@ -100,7 +98,7 @@ def _entries(
     # The kernels that pad or transform for one convolution count as that convolution.
     groups: defaultdict[tuple[NodeKey, ...], list[tuple[NodeKey, ...]]] = defaultdict(list)
     for nodes in times:
-        heavy = tuple(node for node in nodes if _operations(steps[node][0]))
+        heavy = tuple(node for node in nodes if count_operations(steps[node][0]))
         groups[heavy or nodes].append(nodes)
     for members in groups.values():
         nodes = tuple(sorted({node for member in members for node in member}))
@@ -109,16 +107,5 @@ def _entries(
             tuple(steps[node][0].name for node in nodes),
             backend,
             sum(times[member] for member in members),
-            sum(_operations(step) for node in nodes for step in steps[node]),
+            sum(count_operations(step) for node in nodes for step in steps[node]),
         )
-
-
-def _operations(step: Step) -> int:
-    op = step.op
-    if not isinstance(op, Contraction) or not step.output.size:
-        return 0
-    data, weights, _ = op.operands(step)
-    if isinstance(op, BatchMatmul):
-        return 2 * step.output.size * data.shape[-2 if op.transpose_first else -1]
-    pixels = data if isinstance(op, TransposeConv) else step.output
-    return 2 * weights.size * (pixels.size // max(pixels.shape[-1], 1))

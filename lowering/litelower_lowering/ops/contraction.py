@@ -97,6 +97,10 @@ class Contraction(Op):
         """The map for these float weights, from floats of their type to a new array."""
         raise NotImplementedError
 
+    def products(self, step: Step) -> int:
+        weights = step.input(1)
+        return step.output.size * weights.size // max(weights.shape[self.channel_axis(step)], 1)
+
     def channel_axis(self, step: Step) -> int:
         """The axis of the weights that becomes the output's last."""
         return 0
@@ -156,6 +160,11 @@ class Contraction(Op):
             return lambda sums: sums.astype(np.int32)
         rescale, limits = self.rescaler(step), self.activation.limits(step.output)
         return lambda sums: store(rescale(sums), step.output, limits)
+
+
+def count_operations(step: Step) -> int:
+    """The multiplications and additions of a contraction. Any other node has none."""
+    return 2 * step.op.products(step) if isinstance(step.op, Contraction) else 0
 
 
 def real_weights(weights: Value, stored: Array) -> Array:

@@ -152,6 +152,9 @@ class TransposeConv(Convolution):
         data = step.input(self.data_position)
         return [Result((data.shape[0], *self.extent, self.filter_shape(step)[0]), data.type)]
 
+    def products(self, step: Step) -> int:
+        return step.input(1).size * math.prod(step.input(self.data_position).shape[:-1])
+
     def linear(self, step: Step, weights: Array) -> Linear:
         shape = step.output.shape
         matrices = np.ascontiguousarray(np.moveaxis(weights.transpose(self.filter_axes), 0, -1))

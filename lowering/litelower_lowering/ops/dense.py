@@ -112,6 +112,9 @@ class BatchMatmul(Contraction):
         result = output_type(step, "int8", "int32") if first.type == "int8" else first.type
         return [Result((*batch, rows, columns), result)]
 
+    def products(self, step: Step) -> int:
+        return step.output.size * step.input().shape[-2 if self.transpose_first else -1]
+
     def channel_axis(self, step: Step) -> int:
         return step.input(1).rank - 1 - self.transpose_second
 

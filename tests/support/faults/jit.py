@@ -20,3 +20,9 @@ def jit_on_another_processor(b):
     b.node("RELU", [b.input([3])], [b.output([3])])
     with mock.patch.object(targets, "host_target", lambda: None):
         return litelower.inspect(b.build(), ["jit", "numpy"])
+
+
+@fault("faster-elsewhere")
+def a_small_node_is_faster_on_the_host(b):
+    b.node("CUMSUM", [b.input([5]), b.constant(0)], [b.output([5])], "CumsumOptions")
+    return litelower.inspect(b.build())

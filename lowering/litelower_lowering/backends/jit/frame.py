@@ -229,5 +229,6 @@ def _cast(value: Vec, element: str) -> Vec:
     if value.element == "i1":
         return value.select(value.code.constant(1, element, value.lanes), 0)
     if value.element == "float":
-        return value.to_integer("fptosi.sat", element)
+        highest = 2 ** (int(element[1:]) - 1) - 1  # what LiteRT makes of NaN
+        return value.compare("eq", value).select(value.to_integer("fptosi.sat", element), highest)
     return value.cast("sitofp", "float") if element == "float" else value.resize(element)

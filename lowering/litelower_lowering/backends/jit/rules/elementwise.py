@@ -254,5 +254,5 @@ def _cast(step: Step, op: Op) -> Emit:
         return _map(step, lambda x: (x + zero_point(source)).cast(output.type))
     require(source.type in ("float32", "bool"), "it does not wrap integers into 8 or 16 bits")
     return _map(
-        step, lambda x: rounded(x.cast("float32").apply("trunc") - zero_point(output), output)
+        step, lambda x: rounded(x.cast("int32").cast("float32") - zero_point(output), output)
     )
