@@ -219,6 +219,12 @@ def slice_to_nothing(g):
 
 
 @graph("valid")
+def squeeze_of_an_empty_variable(g):
+    g.node("SQUEEZE", [g.tensor([1, 0, 2], variable=True)], [g.output([0, 2])])
+    return np.empty((0, 2), np.float32)
+
+
+@graph("valid")
 def slice_from_a_runtime_begin(g):
     inputs = [g.feed([5, 8]), g.feed([2], "int32", values=[2, 1]), g.constant([2, 4])]
     g.node("SLICE", inputs, [g.output([2, 4])])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -30,7 +31,10 @@ class Folder:
     def fold(self, step: Step) -> bool:
         """Fold a resolved node if its value is known now. Raises Fault or ModelError."""
         assert step.definition is not None
-        if is_no_op(step):
+        changes_state = step.definition.stateful or step.bodies
+        changes_state = changes_state or any(output.is_variable for output in step.outputs)
+        # Reading a variable tensor is no reason to compute an empty result.
+        if is_no_op(replace(step, state=()) if step.state and not changes_state else step):
             for output in step.outputs:
                 output.source = np.empty(output.shape, output.dtype)
             return True

@@ -97,8 +97,15 @@ def heavy(size, kinds=("float32",)):
             b.quantize_in_blocks(weights, np.zeros((WIDTH, WIDTH // 32)))
         elif kind == "float16":
             b.node("DEQUANTIZE", [weights], [widened := b.tensor([WIDTH, WIDTH])])
-            b.node("TRANSPOSE", [widened, b.constant([1, 0])], [weights := b.tensor([WIDTH, WIDTH])])
-        b.node("FULLY_CONNECTED", [x, weights, None], [x := b.tensor([1, WIDTH])], "FullyConnectedOptions")
+            b.node(
+                "TRANSPOSE", [widened, b.constant([1, 0])], [weights := b.tensor([WIDTH, WIDTH])]
+            )
+        b.node(
+            "FULLY_CONNECTED",
+            [x, weights, None],
+            [x := b.tensor([1, WIDTH])],
+            "FullyConnectedOptions",
+        )
     b.graph.outputs = (x,)
     return b
 

@@ -84,7 +84,9 @@ def _show_variants(result: "Regression") -> None:
     from litelower.render.terminal import counted, table
 
     columns = (*GOOD_OUTCOMES, "failed")
-    tally = Counter[tuple[str, str]]((v.op, v.outcome if v.ok else "failed") for v in result.variants)
+    tally = Counter[tuple[str, str]](
+        (v.op, v.outcome if v.ok else "failed") for v in result.variants
+    )
     ops = sorted({op for op, _ in tally})
     rows = [[op, *(f"{tally[op, column]:,}" for column in columns)] for op in ops]
     totals = (f"{sum(tally[op, column] for op in ops):,} {column}" for column in columns)
