@@ -5,6 +5,7 @@ import pytest
 
 import litelower
 from litelower import ordering
+from litelower_lowering.backends.jit import rules
 from support import jit, oracle
 from support.networks import Network
 
@@ -32,18 +33,10 @@ def test_a_small_leftover_goes_to_the_host_with_a_note():
 
 
 @pytest.mark.parametrize(("channels", "middle"), [(2, "xnnpack"), (128, "jit")])
-def test_only_a_sliver_joins_its_neighbours(channels, middle):
-    net = Network(0, "float32", (1, 8, 8, channels))
-
-    def spread(x):
-        """jit refuses a window that is smaller than its stride, and XNNPACK takes it."""
-        shape = [1, 2 * x.shape[1], 2 * x.shape[2], channels]
-        weights, bias = net.weights(x, (channels, 1, 1, channels), 0)
-        inputs = [net.b.constant(shape), weights, x, bias]
-        table = "TransposeConvOptions"
-        return net.node("TRANSPOSE_CONV", inputs, shape, table, stride_w=2, stride_h=2)
-
-    net.finish(spread(net.conv(spread(net.input), channels, 3)))
+def test_only_a_sliver_joins_its_neighbours(channels, middle, monkeypatch):
+    monkeypatch.delitem(rules.base._RULES, "LOGISTIC")
+    net = Network(0, "float32", (1, 16, 16, channels))
+    net.finish(net.logistic(net.conv(net.logistic(net.input), channels, 3)))
     model, calls = net.b.build(), [[net.data()]]
     assert places(model) == ["xnnpack", middle, "xnnpack"]
     assert places(model, backends=["jit", "xnnpack"]) == ["xnnpack", "jit", "xnnpack"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -34,10 +35,13 @@ _MOST_STEPS = 2**15  # each has its entries in the table of calls
 def _recurrent(step: Step, op: Recurrent[Layer]) -> Emit:
     require(isinstance(op, Recurrent), "it has no basic LSTM cell")
     data, is_single = step.input(), step.input().rank == 2
-    sequences = {value for layer in op.layers for value in (layer.input, layer.aux_input)}
-    others = (value for value in step.operands if value not in sequences)
-    require(all(v.is_constant or v.is_variable for v in others), "it takes constant weights")
-    require(sum(v.is_variable for v in step.operands) == len(set(step.state)), "its states overlap")
+    states = [layer.hidden for layer in op.layers]
+    states += [layer.cell for layer in op.layers if isinstance(layer, LstmLayer)]
+    sequences = [value for layer in op.layers for value in (layer.input, layer.aux_input) if value]
+    varying = [value for value in step.operands if not value.is_constant]
+    spare = Counter(varying) - Counter(states) - Counter(set(sequences))
+    require(not spare, "it takes constant weights")
+    require(len(set(states)) == len(states), "its states overlap")
     axes = (0, 1, 2) if op.time_major or is_single else (1, 0, 2)
     require(is_single or data.shape[axes[0]] <= _MOST_STEPS, f"it takes {_MOST_STEPS} steps")
     for layer in op.layers:
