@@ -31,7 +31,7 @@ class Folder:
     def fold(self, step: Step) -> bool:
         """Fold a resolved node if its value is known now. Raises Fault or ModelError."""
         assert step.definition is not None
-        changes_state = step.definition.stateful or step.bodies
+        changes_state = step.definition.stateful or bool(step.bodies)
         changes_state = changes_state or any(output.is_variable for output in step.outputs)
         # Reading a variable tensor is no reason to compute an empty result.
         if is_no_op(replace(step, state=()) if step.state and not changes_state else step):
