@@ -20,8 +20,19 @@ FASTER_ELSEWHERE = Code(
 )
 
 # Where benchmarks/sweep.py finds NumPy behind LiteRT's kernel on large inputs as well as small.
-_QUICKER_ON_THE_HOST: frozenset[str] = frozenset()
-_FEWEST_NUMPY_ELEMENTS = 2**10  # below this, NumPy's cost for each call is the larger part
+_QUICKER_ON_THE_HOST = frozenset(
+    {
+        "BUCKETIZE",
+        "CUMSUM",
+        "FAKE_QUANT",
+        "MATRIX_DIAG",
+        "NON_MAX_SUPPRESSION_V4",
+        "NON_MAX_SUPPRESSION_V5",
+        "TFLite_Detection_PostProcess",
+        "TOPK_V2",
+    }
+)
+_FEWEST_NUMPY_ELEMENTS = 2**12  # below this, NumPy's cost for each call is the larger part
 _MOST_BLOCKWISE_ROWS = 16
 
 # Rough costs in seconds, which only have to tell a sliver from a real share of the work.

@@ -85,8 +85,12 @@ def check_indices(indices: Array, count: int, source: Value) -> None:
     """Each of `indices`, which are elements of `source`, must lie in [0, count)."""
     if indices.size and (indices.min() < 0 or indices.max() >= count):
         stray = indices.min() if indices.min() < 0 else indices.max()
-        message = f"tensor {source.index} holds the index {stray}, outside [0, {count})"
-        raise Fault(INDEX_RANGE, message, tensor=source.index)
+        raise stray_index(stray, count, source)
+
+
+def stray_index(stray: int, count: int, source: Value) -> Fault:
+    message = f"tensor {source.index} holds the index {stray}, outside [0, {count})"
+    return Fault(INDEX_RANGE, message, tensor=source.index)
 
 
 def expect_same_quantization(value: Value, output: Value) -> None:

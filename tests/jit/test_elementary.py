@@ -21,7 +21,7 @@ def run(op, x, options=None, **fields):
 
 
 def arguments():
-    sizes = np.geomspace(1e-30, 120, 20001)
+    sizes = np.append(np.geomspace(1e-30, 120, 20001), np.geomspace(120, 1e9, 5000))
     return np.concatenate([sizes, -sizes, np.linspace(-10, 10, 20001), SPECIAL]).astype(np.float32)
 
 
@@ -30,6 +30,8 @@ def arguments():
     [
         ("EXP", np.exp, 2),
         ("LOG", np.log, 2),
+        ("SIN", np.sin, 3),
+        ("COS", np.cos, 3),
         ("TANH", np.tanh, 3),
         ("LOGISTIC", lambda x: 1 / (1 + np.exp(-x)), 6),
         ("ELU", lambda x: np.where(x < 0, np.expm1(x), x), 2),

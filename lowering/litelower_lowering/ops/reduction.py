@@ -65,7 +65,7 @@ def _combination(step: Step) -> Combination:
     return cast(Combination, step.name.rpartition("_")[2].lower())
 
 
-def _identity(kind: Combination, dtype: np.dtype[Any]) -> Any:
+def identity(kind: Combination, dtype: np.dtype[Any]) -> Any:
     """The result for no elements."""
     if kind not in ("max", "min"):
         return dtype.type(kind in ("prod", "all"))
@@ -118,7 +118,7 @@ class Reduce(Op):
         settings: dict[str, Any] = {"axis": self.axes, "keepdims": self.keep_dims}
         # Over every axis LiteRT starts from the first element, so an infinity survives.
         if len(self.axes) < data.rank or not self.count:
-            settings["initial"] = _identity(self.kind, data.dtype)
+            settings["initial"] = identity(self.kind, data.dtype)
         combine = partial(_UFUNCS[self.kind].reduce, **settings)
         if self.kind != "mean":
             return lambda array, _: combine(array, dtype=array.dtype)
@@ -237,7 +237,7 @@ class Segments(Op):
         def run(data: Array, ids: Array, *_: Array) -> Array:
             is_kept = ids >= 0
             check_indices(ids[is_kept], self.count, step.input(1))
-            result = np.full(step.output.shape, _identity(self.kind, data.dtype))
+            result = np.full(step.output.shape, identity(self.kind, data.dtype))
             _UFUNCS[self.kind].at(result, ids[is_kept], data[is_kept])
             return result
 

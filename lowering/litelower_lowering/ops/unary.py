@@ -120,6 +120,11 @@ class Log(Unary):
         )
 
 
+def negative_root(source: Value) -> Fault:
+    message = f"{source} holds a negative value, which has no root"
+    return Fault(ARITHMETIC_DOMAIN, message, tensor=source.index)
+
+
 class _Root(Unary):
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         run = super().kernel(step, runtime)
@@ -129,8 +134,7 @@ class _Root(Unary):
 
         def checked(q: Array) -> Array | Sequence[Array]:
             if q.min() < zero_point:
-                message = f"{step.input()} holds a negative value, which has no root"
-                raise Fault(ARITHMETIC_DOMAIN, message, tensor=step.input().index)
+                raise negative_root(step.input())
             return run(q)
 
         return checked

@@ -30,6 +30,9 @@ _LOG1P = (
     -0.499999911, 0.333339512, -0.250017554, 0.199620724, -0.1657051, 0.149179786, -0.143075079,
     0.087348111,
 )  # fmt: skip
+# (sin(r) - r) / r^3 in r^2, for |r| <= pi / 2
+_SINE = (-0.166666597, 0.00833306462, -0.000198094727, 2.60547495e-06)
+_LARGEST_REDUCED = 2.0**20  # beyond it, a double's digits of pi are too few
 
 
 def nearest(x: Vec) -> Vec:
@@ -80,6 +83,22 @@ def log(x: Vec) -> Vec:
     result = x.compare("slt", math.inf).select(result, x)
     at_edge = x.compare("eq", 0).select(x.like(-math.inf), math.nan)
     return x.compare("sle", 0).select(at_edge, result)
+
+
+def sine(x: Vec, *, is_cosine: bool = False) -> Vec:
+    wide = x.cast("fpext", "double")
+    turns = wide.fma(1 / math.pi, 0.5 * is_cosine).intrinsic("rint")
+    # A cosine is a sine half a turn further on.
+    halves = turns.fma(1, -0.5) if is_cosine else turns
+    r = halves.fma(-math.sin(math.pi), halves.fma(-math.pi, wide)).cast("fptrunc", "float")
+    sign = turns.cast("fptosi", "i32").binary("shl", 31)
+    r = r.bits_as("i32").binary("xor", sign).bits_as("float")
+    place = x.code.reserve(4 * x.lanes)
+    x.code.store(place, (r * r * r).fma(_polynomial(r * r, _SINE), r))
+    is_usual = x.intrinsic("fabs").compare("slt", _LARGEST_REDUCED)
+    with x.code.when(is_usual.binary("xor", True).any()):
+        x.code.store(place, x.intrinsic("cos" if is_cosine else "sin"))
+    return x.code.load(place, "float", x.lanes, changes=True)
 
 
 def expm1_of_negative(x: Vec) -> Vec:

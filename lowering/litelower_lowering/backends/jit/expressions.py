@@ -9,7 +9,23 @@ import numpy as np
 
 from litelower_lowering.backends.jit.views import View
 
-_TESTS = frozenset({"slt", "sle", "sgt", "sge", "eq", "ne"})
+_TESTS = frozenset({"slt", "sle", "sgt", "sge", "eq", "ne", "sign_bit"})
+_SLOW = frozenset(
+    {
+        "exp",
+        "expm1",
+        "log",
+        "logistic_divisor",
+        "tanh",
+        "erf",
+        "div",
+        "sqrt",
+        "sin",
+        "cos",
+        "pow",
+        "tabled",
+    }
+)
 
 
 class Expr:
@@ -26,7 +42,7 @@ class Expr:
 
     def apply(self, op: str, *others: Expr | float) -> Expr:
         args = (self, *map(self.like, others))
-        return Expr(op, "bool" if op in _TESTS else self.type, args)
+        return Expr(op, "bool" if op in _TESTS else "int32" if op == "lrint" else self.type, args)
 
     def __add__(self, other: Expr | float) -> Expr:
         return self if other == 0 else self.apply("add", other)
@@ -62,6 +78,10 @@ class Expr:
             below = (node for arg in self.args for node in arg.nodes())
             self._nodes = list(dict.fromkeys(below))
         return [*self._nodes, self]
+
+    def is_slow(self) -> bool:
+        """Whether it has an operation that takes many registers and a long time."""
+        return any(node.op in _SLOW for node in self.nodes())
 
     def views(self) -> list[View]:
         return [node.detail for node in self.nodes() if node.op == "load"]

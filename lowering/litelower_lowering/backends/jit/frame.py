@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from litelower_lowering.backends.jit import elementary
+from litelower_lowering.backends.jit import byte_tables, elementary
 from litelower_lowering.backends.jit.expressions import Expr
 from litelower_lowering.backends.jit.ir import Function, Index, Vec, join
 from litelower_lowering.backends.jit.targets import Target
@@ -34,6 +35,8 @@ _OPERATIONS: dict[str, Callable[..., Vec]] = {
     "logistic_divisor": elementary.logistic_divisor,
     "tanh": elementary.tanh,
     "erf": elementary.erf,
+    "sin": elementary.sine,
+    "cos": partial(elementary.sine, is_cosine=True),
     "expm1": elementary.expm1_of_negative,
     "hypot": elementary.hypot,
 }
@@ -96,19 +99,12 @@ class Frame:
             )
         return join([at(lane * stride, 1) for lane in range(width)])
 
-    def value(self, view: View, place: Place, displacement: Vec | None = None) -> Vec:
+    def value(self, view: View, place: Place) -> Vec:
         """Elements as expressions see them."""
-        stored, buffer = self.read(view, place, displacement), view.buffer
-        if buffer.storage == "bool":
-            return stored.compare("ne", 0)
-        if buffer.storage == "bfloat16":
-            return from_bfloat(stored)
-        if buffer.limits is None or buffer.storage == "float32":
-            return stored
-        wide = stored.resize("i32", signed=buffer.storage != "uint8")
-        return (wide - buffer.zero if buffer.zero else wide).cast("sitofp", "float")
+        return _decoded(view.buffer, self.read(view, place))
 
-    def evaluate(self, expr: Expr, place: Place, produced: Vec | None = None) -> Vec:
+    def evaluate(self, expr: Expr, *places: Place, produced: Vec | None = None) -> Vec:
+        """One vector for all the places, which are equally wide."""
         values: dict[Expr, Vec] = {}
         for node in expr.nodes():
             args = [values[arg] for arg in node.args]
@@ -116,7 +112,11 @@ class Frame:
                 assert produced is not None
                 values[node] = produced
             elif node.op == "load":
-                values[node] = self.value(node.detail, place, *args)
+                values[node] = _decoded(
+                    node.detail.buffer, self._read_all(node.detail, places, *args)
+                )
+            elif node.op == "tabled":
+                values[node] = _decoded(*self._tabled(node, places, produced))
             elif node.op != "constant":
                 # What does not vary along the vector stays scalar for as long as it can.
                 lanes = max(arg.lanes for arg in args)
@@ -124,10 +124,33 @@ class Frame:
                 values[node] = _operate(node, args)
             else:
                 values[node] = self.code.constant(node.detail, _value_element(node.type))
-        return self._spread(expr, values[expr], place.width)
+        return self._spread(expr, values[expr], len(places) * places[0].width)
 
     def write(self, view: View, expr: Expr, place: Place, produced: Vec | None = None) -> None:
-        self.store(view, place, self._encoded(view.buffer, expr, place, produced))
+        self.store(view, place, self._encoded(view.buffer, expr, [place], produced))
+
+    def write_all(self, view: View, expr: Expr, results: Iterable[tuple[Place, Vec]]) -> None:
+        """Finish several results at a time, which hides latency and fills narrow vectors."""
+        nodes = expr.nodes()
+        is_long = expr.is_slow() or len(nodes) > 12
+        registers = 4 if is_long else 2 if view.buffer.item_bytes < 4 else 1
+        is_looked_up = any(node.op == "load" and node.args for node in nodes)
+        pending = sorted(results, key=lambda result: -result[0].width)
+        while pending:
+            width, count = pending[0][0].width, 1
+            while (
+                2 * count <= len(pending)
+                and pending[2 * count - 1][0].width == width
+                and 2 * count * width <= registers * self.target.lanes
+                and width.bit_count() == 1
+                and not is_looked_up
+            ):
+                count *= 2
+            places, produced = zip(*pending[:count], strict=True)
+            stored = self._encoded(view.buffer, expr, places, join(produced))
+            for number, place in enumerate(places):
+                self.store(view, place, stored.pick(range(number * width, (number + 1) * width)))
+            del pending[:count]
 
     def store(self, view: View, place: Place, stored: Vec) -> None:
         stride = view.strides[place.axis]
@@ -138,31 +161,49 @@ class Frame:
             address = self.address(view, place.coordinates, lane * stride)
             self.code.store(address, stored.pick([lane]))
 
+    def _read_all(
+        self, view: View, places: Sequence[Place], displacement: Vec | None = None
+    ) -> Vec:
+        parts = [self.read(view, place, displacement) for place in places]
+        if all(part is parts[0] and part.lanes == 1 for part in parts):
+            return parts[0]
+        return join([part.repeat(places[0].width) for part in parts])
+
     def _spread(self, node: Expr, value: Vec, lanes: int) -> Vec:
         if node.op == "constant":
             return self.code.constant(node.detail, value.element, lanes)
         return value.repeat(lanes)
 
-    def _encoded(self, buffer: Buffer, expr: Expr, place: Place, produced: Vec | None) -> Vec:
+    def _tabled(
+        self, node: Expr, places: Sequence[Place], produced: Vec | None
+    ) -> tuple[Buffer, Vec]:
+        """The bytes that a table gives, and how they are to be read."""
+        *lowest, entries = node.detail
+        arguments, results = (Buffer(0, "uint8", limits=(low, low + 255)) for low in lowest)
+        indices = self._encoded(arguments, node.args[0], places, produced)
+        return results, byte_tables.look_up(self.target, entries, indices)
+
+    def _encoded(
+        self, buffer: Buffer, expr: Expr, places: Sequence[Place], produced: Vec | None
+    ) -> Vec:
         element = ELEMENTS[buffer.storage]
         if buffer.storage not in LOWEST:
-            value = self.evaluate(expr, place, produced)
+            value = self.evaluate(expr, *places, produced=produced)
             return (
                 _to_bfloat(value) if buffer.storage == "bfloat16" else value.cast("zext", element)
             )
+        if expr.op == "tabled":
+            return _recoded(*self._tabled(expr, places, produced), buffer)
         if expr.op == "load" and not expr.args and expr.detail.buffer.storage in LOWEST:
-            source = expr.detail.buffer
-            stored = self.read(expr.detail, place).repeat(place.width)
-            stored = stored.resize(element, signed=source.storage != "uint8")
-            return _plus(stored, buffer.zero - source.zero)
+            stored = self._read_all(expr.detail, places).repeat(len(places) * places[0].width)
+            return _recoded(expr.detail.buffer, stored, buffer)
         if expr.op != "round":
-            whole = self.evaluate(expr, place, produced).to_integer("lrint", "i32")
+            whole = self.evaluate(expr, *places, produced=produced).to_nearest_integer()
             return _plus(whole.resize(element), buffer.zero)
         low, high = expr.detail
         # Below the range of int32 the conversion still gives a very negative number; above, not.
-        whole = (
-            self.evaluate(expr.args[0], place, produced).at_most(high).to_integer("lrint", "i32")
-        )
+        steps = self.evaluate(expr.args[0], *places, produced=produced)
+        whole = _capped(steps, high).to_nearest_integer()
         if high - low > 255 or max(-low, high) > 2**14:
             return _plus(whole.at_least(low).resize(element), buffer.zero)
         # Saturating at a type's own limits is one packing instruction.
@@ -176,6 +217,22 @@ class Frame:
         return short.intrinsic("umax" if buffer.storage == "uint8" else "smax", floor)
 
 
+def _recoded(source: Buffer, stored: Vec, target: Buffer) -> Vec:
+    stored = stored.resize(ELEMENTS[target.storage], signed=source.storage != "uint8")
+    return _plus(stored, target.zero - source.zero)
+
+
+def _decoded(buffer: Buffer, stored: Vec) -> Vec:
+    if buffer.storage == "bool":
+        return stored.compare("ne", 0)
+    if buffer.storage == "bfloat16":
+        return from_bfloat(stored)
+    if buffer.limits is None or buffer.storage == "float32":
+        return stored
+    wide = stored.resize("i32", signed=buffer.storage != "uint8")
+    return (wide - buffer.zero if buffer.zero else wide).cast("sitofp", "float")
+
+
 def from_bfloat(stored: Vec) -> Vec:
     return stored.resize("i32").binary("shl", 16).bits_as("float")
 
@@ -185,6 +242,13 @@ def _to_bfloat(value: Vec) -> Vec:
     bits = value.bits_as("i32")
     upper = (bits + bits.binary("lshr", 16).binary("and", 1) + 0x7FFF).binary("lshr", 16)
     return value.compare("eq", value).select(upper, 0x7FC0).resize("i16")
+
+
+def _capped(value: Vec, high: int) -> Vec:
+    """Positive floats are in the order of their bits, and more units can compare integers."""
+    if high < 0:
+        return value.at_most(high)
+    return value.bits_as("i32").at_most(value.like(high).bits_as("i32")).bits_as("float")
 
 
 def _plus(value: Vec, amount: int, saturating: bool = False) -> Vec:
@@ -213,7 +277,16 @@ def _operate(node: Expr, args: Sequence[Vec]) -> Vec:
     if node.op in _INSTRUCTIONS:
         return first.binary(node.op, *others)
     if node.op == "round":
-        return elementary.nearest(first.at_least(node.detail[0]).at_most(node.detail[1]))
+        low, high = node.detail
+        capped = _capped(first, high)
+        floored = (
+            capped.at_least(low) if low else capped.bits_as("i32").at_least(0).bits_as("float")
+        )
+        return floored.intrinsic("rint")
+    if node.op == "sign_bit":
+        return first.bits_as("i32").compare("slt", 0)
+    if node.op == "lrint":
+        return first.to_nearest_integer()
     if node.op == "bits":
         return first.bits_as(ELEMENTS[node.type])
     if node.op == "cast":
@@ -229,6 +302,7 @@ def _cast(value: Vec, element: str) -> Vec:
     if value.element == "i1":
         return value.select(value.code.constant(1, element, value.lanes), 0)
     if value.element == "float":
-        highest = 2 ** (int(element[1:]) - 1) - 1  # what LiteRT makes of NaN
-        return value.compare("eq", value).select(value.to_integer("fptosi.sat", element), highest)
+        top = 2 ** (int(element[1:]) - 1)
+        inside = value.at_least(-top).cast("fptosi", element)
+        return value.compare("slt", top).select(inside, top - 1)  # NaN too, as in LiteRT
     return value.cast("sitofp", "float") if element == "float" else value.resize(element)

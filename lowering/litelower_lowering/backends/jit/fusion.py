@@ -15,6 +15,8 @@ from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.backends.jit.views import Buffer, View, rebase
 
 _LONGEST_CHAIN = 96
+_FEWEST_APART = 4096  # elements, for a slow chain to be a kernel of its own
+_MOST_USERS = 64  # of a buffer that is to move; each move visits them all
 _LONGEST_EPILOGUE = 40  # it is repeated for every register of a tile
 
 
@@ -85,6 +87,8 @@ class _Flow:
         """Every kernel that touches a buffer which could be done away with; otherwise none."""
         if buffer.kind != "scratch" or buffer.is_mutable or buffer in self._opaque:
             return []
+        if len(self.writers[buffer]) + len(self.readers[buffer]) > _MOST_USERS:
+            return []
         users = [*self.writers[buffer], *self.readers[buffer]]
         return users if len({self._stretch[user] for user in users}) == 1 else []
 
@@ -152,7 +156,8 @@ def _make_epilogue(flow: _Flow, chain: Elementwise) -> None:
         and use.is_whole
         and sum(view.buffer is use.buffer for view in views) == 1
     ]
-    if not candidates:
+    # Beside a tile's sums it would lack registers. In strips, it costs no more as a kernel.
+    if not candidates or (chain.expr.is_slow() and chain.out.size >= _FEWEST_APART):
         return
     producer, use = max(candidates, key=lambda candidate: flow.position[candidate[0]])
     others = [view for view in views if view != use]

@@ -23,8 +23,9 @@ def _spell(element: str, lanes: int) -> str:
 
 def _literal(number: float, element: str) -> str:
     if element in ("float", "double"):
-        single = struct.unpack("f", struct.pack("f", number))[0]
-        return "0x" + struct.pack(">d", single).hex()
+        if element == "float":
+            (number,) = struct.unpack("f", struct.pack("f", number))
+        return "0x" + struct.pack(">d", number).hex()
     return ("true" if number else "false") if element == "i1" else str(int(number))
 
 
@@ -93,10 +94,14 @@ class Vec:
         arguments = [self, *map(self.like, others)]
         return self.code.call(f"llvm.{name}.{self._suffix()}", arguments, self.element, self.lanes)
 
-    def to_integer(self, how: str, element: str) -> Vec:
-        """Convert floats by "lrint", to the nearest, or by "fptosi.sat", toward zero."""
-        name = f"llvm.{how}.{self._suffix(element)}.{self._suffix()}"
-        return self.code.call(name, [self], element, self.lanes)
+    def to_nearest_integer(self) -> Vec:
+        name = f"llvm.lrint.{self._suffix('i32')}.{self._suffix()}"
+        return self.code.call(name, [self], "i32", self.lanes)
+
+    def any(self) -> Vec:
+        if self.lanes == 1:
+            return self
+        return self.code.call(f"llvm.vector.reduce.or.{self._suffix()}", [self], "i1", 1)
 
     def cast(self, op: str, element: str) -> Vec:
         if element == self.element:
@@ -276,8 +281,10 @@ class Function:
         self._lines.append(f"store {value}, {address}, align 1")
 
     def reserve(self, nbytes: int) -> Vec:
-        """Stack memory. Call it before the first loop."""
-        return self.effect(f"alloca i8, i64 {nbytes}, align 64", "ptr")
+        """Stack memory, set aside once at the function's start."""
+        place = self.effect(f"alloca i8, i64 {nbytes}, align 64", "ptr")
+        self._lines[1] += "\n" + self._lines.pop()
+        return place
 
     def prefetch(self, address: Vec) -> None:
         read, keep, data = (self.constant(flag, "i32") for flag in (0, 2, 1))

@@ -82,6 +82,8 @@ class Lowering:
         self.target, self.runtime = target, runtime
         self.result = Lowered()
         self.filters: dict[Hashable, Filter] = {}  # so that an unrolled loop packs weights once
+        # Tensors of bytes that are functions of another one: that one, and the stored results.
+        self.tabled: dict[Value, tuple[Value, Array]] = {}
         self.position_counts: dict[Value, int] = {}  # of positions that need no check
         self._held: dict[Value, Held] = {}
         self._behind: dict[Value, tuple[NodeKey, ...]] = {}  # nodes that needed no kernel

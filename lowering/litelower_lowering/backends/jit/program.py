@@ -102,6 +102,7 @@ class JitProgram:
         self.image = Image(lowered, target, min(threads, usable_cores()))
         self._library = Library(target, tuple(self.image.signatures), self.image.module)
         self._support, self._workers = _shared(target)
+        self._run = _ENTRY_POINT(self._support.address(native.RUN))
 
     def instantiate(self) -> BufferedRunner:
         schedule, lowered = self.image.schedule, self.image.lowered
@@ -148,7 +149,7 @@ class JitProgram:
         return memory, link(schedule, address_of)
 
     def _run_to_end(self, table: Array, at_stop: Callable[[int], object]) -> None:
-        run, start = _ENTRY_POINT(self._support.address(native.RUN)), table.ctypes.data
+        run, start = self._run, table.ctypes.data
         offset = 0
         while offset < table.nbytes:
             offset = run(start + offset) - start

@@ -22,6 +22,7 @@ from litelower_lowering.backends.jit.views import Buffer, View
 from litelower_models.graph import Array
 
 _MOST_KERNELS = 6
+_MOST_COPIED = 0.1  # of what a chain passes on
 _ALIGNED_ELEMENTS = 64
 
 
@@ -126,7 +127,18 @@ class Chain:
         """What one thread does for these rows of the last kernel."""
         share = (stop - first) / self.kernels[-1].rows()
         count = min(math.ceil(self._strips * share), stop - first)
-        starts, stops, extents = self._plan(first + np.arange(count + 1) * (stop - first) // count)
+        while True:
+            starts, stops, extents = self._plan(
+                first + np.arange(count + 1) * (stop - first) // count
+            )
+            # Rows that neighbouring strips share are copied, so wide windows need taller strips.
+            copied = sum(
+                (high[:-1] - low[1:]).clip(0).sum() * b.item_bytes
+                for b, (low, high) in extents.items()
+            )
+            if copied <= _MOST_COPIED * share * sum(buffer.nbytes for buffer in extents):
+                break
+            count = count * 2 // 3
         small = {
             buffer: Buffer(int((high - low).max()), buffer.storage, slack=buffer.slack)
             for buffer, (low, high) in extents.items()

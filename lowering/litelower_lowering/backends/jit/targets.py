@@ -7,6 +7,21 @@ import sys
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
+
+
+class Shuffle(NamedTuple):
+    """An instruction that picks bytes from a table of 16."""
+
+    name: str
+    bytes: int
+    span: int  # it gives zero for indices from 16 times this on
+
+
+_SHUFFLES = {
+    "x86_64": Shuffle("llvm.x86.avx2.pshuf.b", 32, 8),
+    "aarch64": Shuffle("llvm.aarch64.neon.tbl1.v16i8", 16, 1),
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +41,14 @@ class Target:
 
     def dot(self, activations: str) -> str | None:
         return dict(self.dots).get(activations)
+
+    @property
+    def shuffle(self) -> Shuffle:
+        return _SHUFFLES[self.architecture]
+
+    @property
+    def has_separate_add(self) -> bool:
+        return "pmadd" in self.dots[0][1]
 
     @property
     def byte_activations(self) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from litelower_lowering.backends.jit.frame import COLUMNS, ELEMENTS, Frame, Place, from_bfloat
-from litelower_lowering.backends.jit.ir import BYTES, Index, Vec, join
+from litelower_lowering.backends.jit.ir import Index, Vec, join
 from litelower_lowering.backends.jit.kernels.base import (
     Kernel,
     box_reach,
@@ -24,6 +24,7 @@ from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.backends.jit.views import View, merge_axes
 from litelower_models.graph import Array
 
+_FETCHING_ROWS = 8
 _UNROLLED_PRODUCTS = 32
 
 
@@ -78,7 +79,7 @@ class Contraction(Kernel):
             (math.prod(runs), -(-run // unit)),
             tuple(self._folds(target, run, unit)),
             may_scatter=is_packed,
-            has_separate_add="pmadd" in (target.dot(buffer.storage) or ""),
+            has_separate_add=target.has_separate_add and buffer.storage != "float32",
             extra_vectors=isinstance(weights, Filter) and weights.needs_offset(buffer.storage),
         )
         self.tiles = (*[1] * (len(pixels) - 1), self.tile.rows)
@@ -131,22 +132,21 @@ class Contraction(Kernel):
         blocks = -(-len(starts) // size)
         regular = channels // (size * per_vector)  # the last block may be short, or moved back
 
-        def regular_block(pixels: Sequence[Sequence[Index]], group: Index, block: Index) -> None:
+        def regular_block(row: Index, group: Index, block: Index) -> None:
             first = block * (size * per_vector)
-            self._emit_tile(frame, pixels, group, block, [first + s for s in starts[:size]])
+            self._emit_tile(frame, row, group, block, [first + s for s in starts[:size]])
 
-        def last_block(pixels: Sequence[Sequence[Index]], group: Index, _: Index) -> None:
+        def last_block(row: Index, group: Index, _: Index) -> None:
             firsts = [Index(None, start) for start in starts[regular * size :]]
-            self._emit_tile(frame, pixels, group, Index(None, regular), firsts)
+            self._emit_tile(frame, row, group, Index(None, regular), firsts)
 
         if self.columns() == 1:
             with self.each_row(frame) as row, code.loop(0, groups) as group:
-                pixels = self._pixels(row)
                 if regular:
                     with code.loop(0, regular) as block:
-                        regular_block(pixels, group.index, block.index)
+                        regular_block(row, group.index, block.index)
                 if regular < blocks:
-                    last_block(pixels, group.index, Index())
+                    last_block(row, group.index, Index())
             return
         with code.loop(*frame.range(COLUMNS)) as column:
             at = divmod(column.index, blocks) if groups > 1 else (Index(), column.index)
@@ -157,7 +157,12 @@ class Contraction(Kernel):
                 if exists:
                     is_this = at[1].value(code).compare(test, regular)
                     with code.when(is_this), self.each_row(frame) as row:
-                        emit(self._pixels(row), *at)
+                        emit(row, *at)
+
+    def _fetches_ahead(self, target: Target) -> bool:
+        """Whether the weights are so large that they may be far away, and there is time to ask."""
+        nbytes = self.inputs()[1].buffer.nbytes
+        return self.columns() > 1 and self.rows() > 1 and nbytes > target.cache_bytes
 
     def _pixels(self, row: Index) -> list[list[Index]]:
         """The coordinates of each of a tile's rows."""
@@ -171,13 +176,13 @@ class Contraction(Kernel):
     def _emit_tile(
         self,
         frame: Frame,
-        pixels: Sequence[Sequence[Index]],
+        row: Index,
         group: Index,
         block: Index,
         firsts: Sequence[Index],
     ) -> None:
         """One register tile. `firsts` has the first channel of each of its vectors."""
-        code, layout, weights = frame.code, self.layout, self.weights
+        code, layout, weights, pixels = frame.code, self.layout, self.weights, self._pixels(row)
         assert isinstance(weights, View)
         storage, lanes = self.source.buffer.storage, frame.target.lanes
         per_vector = min(lanes // self.tile.fold, self.out.shape[-1])
@@ -200,22 +205,27 @@ class Contraction(Kernel):
                     yield frame.value(weights, place).repeat(per_vector)
                 else:
                     yield layout.read(code, panel, factor_count, step, i)
+            if layout and self._fetches_ahead(frame.target) and step.constant % 2 == 0:
+                rows = min(self.rows(), _FETCHING_ROWS)
+                layout.fetch_next(code, panel, factor_count, step, divmod(row, rows)[1], rows)
 
         sums = self._emit_sums(frame, pixels, group, initial * len(pixels), factors)
-        widest = lanes * (2 if self.out.buffer.item_bytes < 4 else 1)
+        widest = 2 * lanes
+        results = []
         for number, pixel in enumerate(pixels):
-            row = sums[number * factor_count : (number + 1) * factor_count]
+            line = sums[number * factor_count : (number + 1) * factor_count]
             if factor_count > len(firsts):
-                row = [total - row[-1] for total in row[:-1]]
+                line = [total - line[-1] for total in line[:-1]]
             for first, count in _stretches(firsts, per_vector, widest // per_vector):
-                total = join(row[first : first + count])
+                total = join(line[first : first + count])
                 for _ in range(self.tile.fold.bit_length() - 1):
                     total = total.pick(range(0, total.lanes, 2)) + total.pick(
                         range(1, total.lanes, 2)
                     )
                 total = total.pick(range(count * per_vector))
                 place = Place([*pixel, group, firsts[first]], -1, total.lanes)
-                frame.write(self.out, self.expr, place, total)
+                results.append((place, total))
+        frame.write_all(self.out, self.expr, results)
 
     def _emit_sums(
         self,
@@ -230,7 +240,6 @@ class Contraction(Kernel):
         storage = source.buffer.storage
         advance = fold * 4 // source.buffer.item_bytes
         steps, lanes = -(-run // advance), sums[0].lanes
-        dot = _dot(frame.target, storage)
 
         def accumulate(
             sums: list[Vec], at: Sequence[Index], before: Index, step: Index
@@ -242,14 +251,14 @@ class Contraction(Kernel):
                     address = frame.address(source, [*pixel, group, *at, step * advance])
                     element = "float" if storage == "float32" else "i32"
                     inputs = code.load(address, element, fold).repeat(lanes)
-                    updated += [
-                        dot(total, inputs, factor)
-                        for total, factor in zip(sums[len(updated) :], row_factors, strict=False)
-                    ]
+                    row = sums[len(updated) : len(updated) + len(row_factors)]
+                    updated += _accumulate(frame.target, storage, row, inputs, row_factors)
             return updated
 
         most = max(_UNROLLED_PRODUCTS // len(sums), 1)
         unroll = steps if steps <= 2 * most else floor_power_of_two(most)
+        if len(sums) == len(pixels) > 6:  # LLVM spills the sums of a tall tile that is unrolled
+            unroll = 1
         with ExitStack() as stack:
             loops, before = [], Index()
             for extent in runs:
@@ -278,27 +287,30 @@ def _stretches(firsts: Sequence[Index], per_vector: int, most: int) -> Iterator[
         first += count
 
 
-def _dot(target: Target, storage: str) -> Callable[[Vec, Vec, Vec], Vec]:
-    """Adds to each lane of a sum the products of what the same lane holds in two other vectors."""
-    if storage == "float32":
-        return lambda total, inputs, weights: inputs.fma(weights, total)
-    name, element = target.dot(storage), ELEMENTS[storage]
-    assert name is not None
-    element = "bfloat" if name and storage == "bfloat16" else element
+def _accumulate(
+    target: Target, storage: str, sums: Sequence[Vec], inputs: Vec, factors: Sequence[Vec]
+) -> list[Vec]:
+    """Add to each lane of each sum the products of what that lane holds in two other vectors."""
+    pairs, name = list(zip(sums, factors, strict=True)), target.dot(storage)
+    if name is None:
+        return [inputs.fma(factor, total) for total, factor in pairs]
+    element = "bfloat" if name and storage == "bfloat16" else ELEMENTS[storage]
+    code, lanes, inputs = inputs.code, inputs.lanes, inputs.bits_as(element)
+    if target.has_separate_add:
+        return [total + code.call(name, [inputs, factor], "i32", lanes) for total, factor in pairs]
+    if name:
+        return [
+            code.call(name, [t, inputs, f.bits_as(element)], t.element, lanes) for t, f in pairs
+        ]
+    return [_written_out(storage, total, inputs, factor) for total, factor in pairs]
 
-    def dot(total: Vec, inputs: Vec, weights: Vec) -> Vec:
-        inputs, weights = inputs.bits_as(element), weights.bits_as(element)
-        if "pmadd" in name:
-            return total + total.code.call(name, [inputs, weights], "i32", total.lanes)
-        if name:
-            return total.code.call(name, [total, inputs, weights], total.element, total.lanes)
-        if storage == "bfloat16":
-            products = from_bfloat(inputs) * from_bfloat(weights)
-        else:
-            products = inputs.resize("i32", signed=storage != "uint8") * weights.resize("i32")
-        unit = 4 // BYTES[element]
-        for part in range(unit):
-            total += products.pick(range(part, products.lanes, unit))
-        return total
 
-    return dot
+def _written_out(storage: str, total: Vec, inputs: Vec, factor: Vec) -> Vec:
+    if storage == "bfloat16":
+        products = from_bfloat(inputs) * from_bfloat(factor)
+    else:
+        products = inputs.resize("i32", signed=storage != "uint8") * factor.resize("i32")
+    unit = products.lanes // total.lanes
+    for part in range(unit):
+        total += products.pick(range(part, products.lanes, unit))
+    return total

@@ -41,7 +41,7 @@ class Elementwise(Kernel):
         self.merge(self.views(), 0, len(self.out.shape))
         self._lengthen_rows(target)
         shape, length = self.out.shape, len(self.expr.nodes())
-        registers = 1 if self.looked_up() else 4 if length <= 8 else 2
+        registers = 1 if self.looked_up() else 4
         self.width = floor_power_of_two(min(shape[-1], registers * target.lanes))
         crossings = [
             axis

@@ -58,6 +58,14 @@ class Layout(NamedTuple):
             return loaded.resize("i32").cast("sitofp", "float")
         return loaded.resize(self.element) if self.is_narrowed else loaded
 
+    def fetch_next(
+        self, code: Function, panel: Vec, vectors: int, step: Index, part: Index, parts: int
+    ) -> None:
+        """Prefetch one part of the next panel, a little at each step."""
+        nbytes = 4 * self.panel_words
+        ahead = part * (nbytes // parts) + step * -(-4 * self.lanes * vectors // parts) + nbytes
+        code.prefetch(code.address(panel, ahead))
+
 
 def aligned_zeros(nbytes: int) -> Array:
     memory = np.zeros(nbytes + ALIGNMENT, np.uint8)

@@ -21,7 +21,7 @@ Combine = Literal["add", "mul", "max", "min"]
 # Takes what is carried, a place, its number in the line, and which of its lanes are new.
 _Visit = Callable[[list[Vec], Place, Index, Vec | None], list[Vec]]
 
-_COMBINE: dict[str, Callable[[Vec, Vec], Vec]] = {
+COMBINE: dict[str, Callable[[Vec, Vec], Vec]] = {
     "add": Vec.__add__, "mul": Vec.__mul__, "max": Vec.at_least, "min": Vec.at_most,
 }  # fmt: skip
 _LARGEST_STACK_BYTES = 2**16
@@ -113,7 +113,7 @@ class Lines(Kernel):
         """One value for each line."""
         while self.is_along and value.lanes > 1:
             half = value.lanes // 2
-            value = _COMBINE[combine](value.pick(range(half)), value.pick(range(half, 2 * half)))
+            value = COMBINE[combine](value.pick(range(half)), value.pick(range(half, 2 * half)))
         return value
 
     def neutral(self, frame: Frame, combine: Combine, element: str) -> Vec:
@@ -144,7 +144,7 @@ class Reduction(Lines):
         def visit(carried: list[Vec], place: Place, _: Index, is_new: Vec | None) -> list[Vec]:
             value = frame.evaluate(self.operand, place)
             value = is_new.select(value, neutral) if is_new else value
-            return [_COMBINE[self.combine](carried[0], value)]
+            return [COMBINE[self.combine](carried[0], value)]
 
         return self.collapse(self.sweep(frame, corner, [neutral], visit)[0], self.combine)
 
@@ -157,7 +157,7 @@ class Reduction(Lines):
             value = frame.evaluate(self.operand, place)
             here = place.coordinates[-1].value(code).resize("i32").repeat(width) + lanes
             is_better = value.compare("sgt" if self.combine == "max" else "slt", best)
-            return [_COMBINE[self.combine](best, value), is_better.select(here, found)]
+            return [COMBINE[self.combine](best, value), is_better.select(here, found)]
 
         start = [self.neutral(frame, self.combine, ELEMENTS[self.operand.type]), lanes.like(0)]
         best, found = self.sweep(frame, corner, start, visit)

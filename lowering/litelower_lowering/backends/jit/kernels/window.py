@@ -168,7 +168,5 @@ class Window(Kernel):
                                 sums[pixel] += value
                             else:
                                 sums[pixel] = sums[pixel].at_least(value)
-            for pixel, total in enumerate(loop.carried):
-                frame.write(
-                    self.out, self.expr, Place((batch, y, x + pixel, channel), 3, width), total
-                )
+            places = (Place((batch, y, x + i, channel), 3, width) for i in range(self.pixels))
+            frame.write_all(self.out, self.expr, zip(places, loop.carried, strict=True))

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -122,11 +123,11 @@ class _IntoTiles(_Transform):
                     self.source, Place((batch, y + i, x + j, channel), -1, self.width)
                 )
 
-            for i, j, value in _transform(self.scheme.inputs, read):
-                point = Index(None, i * (size + 2) + j)
-                frame.store(
-                    self.out, Place((batch, *numbers, point, channel), -1, self.width), value
-                )
+            for point, value in enumerate(
+                chain.from_iterable(_transform(self.scheme.inputs, read))
+            ):
+                place = Place((batch, *numbers, Index(None, point), channel), -1, self.width)
+                frame.store(self.out, place, value)
 
 
 class _FromTiles(_Transform):
@@ -149,21 +150,18 @@ class _FromTiles(_Transform):
                 point = Index(None, i * (self.scheme.size + 2) + j)
                 return frame.read(self.source, Place((*numbers, point, channel), -1, self.width))
 
-            for i, j, value in _transform(self.scheme.outputs, read):
-                frame.write(
-                    self.out,
-                    self.expr,
-                    Place((batch, y + i, x + j, channel), -1, self.width),
-                    value,
+            for i, line in enumerate(_transform(self.scheme.outputs, read)):
+                places = (
+                    Place((batch, y + i, x + j, channel), -1, self.width) for j in range(len(line))
                 )
+                frame.write_all(self.out, self.expr, zip(places, line, strict=True))
 
 
-def _transform(matrix: _Matrix, read: Callable[[int, int], Vec]) -> Iterator[tuple[int, int, Vec]]:
+def _transform(matrix: _Matrix, read: Callable[[int, int], Vec]) -> Iterator[list[Vec]]:
     side = range(len(matrix[0]))
     columns = [_times(matrix, [read(i, j) for i in side]) for j in side]
     for i in range(len(matrix)):
-        for j, value in enumerate(_times(matrix, [column[i] for column in columns])):
-            yield i, j, value
+        yield _times(matrix, [column[i] for column in columns])
 
 
 def _times(matrix: _Matrix, values: Sequence[Vec]) -> list[Vec]:

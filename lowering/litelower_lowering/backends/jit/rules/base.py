@@ -73,6 +73,7 @@ def lower(step: Step) -> Emit | Refusal:
                 require(value.type in _TYPES or value.type in takes, f"it takes no {value.type}")
             require(0 not in value.shape or "empty" in takes, "it takes no empty tensors here")
             require(value.size <= _MOST_ELEMENTS, "it takes tensors below 2^31 elements")
+        require(step.bodies or all(v.size for v in step.outputs), "it makes no empty tensors")
         require(not any(v.is_variable for v in step.outputs), "it writes no variable tensors")
         return function(step, step.op)
     except Refused as refusal:

@@ -11,8 +11,8 @@ from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
 from litelower_lowering.backends.jit.lowering import Emit, Lowering
 from litelower_lowering.backends.jit.rules.base import activated, require, rule
 from litelower_lowering.backends.jit.rules.elementwise import gelu
-from litelower_lowering.backends.jit.rules.lookup import stray_index
 from litelower_lowering.backends.jit.views import View, table
+from litelower_lowering.checks import stray_index
 from litelower_lowering.ops.mediapipe import MaxPoolWithArgmax, MaxUnpool
 from litelower_lowering.ops.onnx_contrib import BiasGelu
 from litelower_lowering.ops.window import Window

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from litelower_lowering.backends.jit.byte_tables import ByteTable
 from litelower_lowering.backends.jit.expressions import Expr, constant, load
 from litelower_lowering.backends.jit.lowering import Emit, Lowering, rounded, zero_point
 from litelower_lowering.backends.jit.rules.base import (
@@ -24,17 +25,11 @@ from litelower_lowering.definition import Op
 from litelower_lowering.ops.arithmetic import AddN
 from litelower_lowering.ops.binary import Binary
 from litelower_lowering.ops.fixed_point import integer_range
-from litelower_lowering.ops.operands import ARITHMETIC_DOMAIN
 from litelower_lowering.ops.select import Select
-from litelower_lowering.ops.unary import Unary
+from litelower_lowering.ops.unary import Unary, negative_root
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Value
-from litelower_models.diagnostics import Fault
-
-
-def negative_root(source: Value) -> Fault:
-    message = f"{source} holds a negative value, which has no root"
-    return Fault(ARITHMETIC_DOMAIN, message, tensor=source.index)
+from litelower_models.graph import Array
 
 
 def logistic(x: Expr) -> Expr:
@@ -66,7 +61,7 @@ _UNARY: dict[str, Callable[[Expr, Any], Expr]] = {
     "ELU": lambda x, _: x.apply("slt", 0).select(x.apply("expm1"), x),
     "GELU": lambda x, op: gelu(x, op.approximate),
     "HARD_SWISH": lambda x, _: x * (x * (1 / 6) + 0.5).clamp(0, 1),
-    "LEAKY_RELU": lambda x, op: x.apply("sgt", 0).select(x, x * op.alpha),
+    "LEAKY_RELU": lambda x, op: x.apply("sign_bit").select(x * op.alpha, x),
     "LOGICAL_NOT": lambda x, _: x.apply("xor", True),
     "LOGISTIC": lambda x, _: logistic(x),
     "ROUND": _plain("rint"),
@@ -74,8 +69,8 @@ _UNARY: dict[str, Callable[[Expr, Any], Expr]] = {
     "SIGN": lambda x, _: x.apply("sgt", 0).cast(x.type) - x.apply("slt", 0).cast(x.type),
     "SQUARE": lambda x, _: x * x,
 }
-# On bytes, computing these across a vector is quicker than a look-up for each lane.
-_COMPUTED_ON_BYTES = ("RELU", "LEAKY_RELU", "HARD_SWISH", "LOGISTIC", "TANH", "GELU")
+# On bytes, computing these is quicker than a look-up.
+_COMPUTED_ON_BYTES = ("RELU", "LEAKY_RELU", "HARD_SWISH")
 
 _TESTS = {
     "EQUAL": "eq", "NOT_EQUAL": "ne", "LESS": "slt", "LESS_EQUAL": "sle", "GREATER": "sgt",
@@ -107,7 +102,7 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "MUL": Expr.__mul__,
     "DIV": Expr.__truediv__,
     "SQUARED_DIFFERENCE": lambda a, b: _squared(a - b),
-    "PRELU": lambda a, b: a.apply("slt", 0).select(a * b, a),
+    "PRELU": lambda a, b: a.apply("sign_bit").select(a * b, a),
     "MAXIMUM": _either_nan("max"),
     "MINIMUM": _either_nan("min"),
     "POW": lambda a, b: a * a if b.op == "constant" and b.detail == 2 else a.apply("pow", b),
@@ -141,19 +136,55 @@ def _unary(step: Step, op: Unary) -> Emit:
     if source.type not in LOWEST:
         return _map(step, lambda x: function(x, op))
     require(op.quantized, f"it takes {source.type} only where it is quantized")
-    if step.name.startswith(_COMPUTED_ON_BYTES) and source.type != "int16":
-        unit = AWAY / scale(output)
-        return _map(step, lambda x: rounded(function(x * scale(source), op) * unit, output))
 
-    def look_up(b: Lowering) -> None:
-        view, (low, high) = _any_layout(b, source), integer_range(source.type)
-        results = op.table(step)[np.arange(low, high + 1)].astype(np.float32) - zero_point(output)
-        start = table(results).at(0, zero_point(source) - low).broadcast(view.shape)
+    def emit(b: Lowering) -> None:
+        view = _any_layout(b, source)
         if step.name in ("SQRT", "RSQRT"):
             b.check(step, load(view), load(view).apply("slt", 0), lambda _: negative_root(source))
-        b.compute(output, load(start, load(view).cast("int32")), view.shape)
+        if source.type == "int16":
+            results = op.table(step)[_in_order(source)].astype(np.float32) - zero_point(output)
+            start = table(results).at(0, zero_point(source) + 2**15).broadcast(view.shape)
+            b.compute(output, load(start, load(view).cast("int32")), view.shape)
+        elif step.name.startswith(_COMPUTED_ON_BYTES) and source not in b.tabled:
+            steps = function(load(view) * scale(source), op) * (AWAY / scale(output))
+            b.compute(output, rounded(steps, output), view.shape)
+        else:
+            root, arguments = b.tabled.get(source, (source, _in_order(source)))
+            _tabulate(b, output, root, op.table(step)[arguments])
 
-    return look_up
+    return emit
+
+
+def _in_order(value: Value) -> Array:
+    """Every stored value of a tensor's type."""
+    low, high = integer_range(value.type)
+    return np.arange(low, high + 1).astype(value.dtype)
+
+
+def _tabulate(b: Lowering, output: Value, root: Value, results: Array) -> None:
+    """However long a chain of functions of one tensor of bytes is, it is one look-up."""
+    b.tabled[output] = root, results
+    view, lowest = _any_layout(b, root), LOWEST[output.type]
+    entries = (results.astype(np.int16) - lowest).astype(np.uint8).tobytes()
+    lookup = ByteTable(LOWEST[root.type] - zero_point(root), lowest - zero_point(output), entries)
+    b.compute(output, Expr("tabled", "float32", (load(view),), lookup), view.shape)
+
+
+def _extend_table(b: Lowering, step: Step, op: Binary) -> bool:
+    """Tabulate a node whose inputs are all functions of one tensor, if one of them is a table."""
+    root = next((b.tabled[value][0] for value in step.operands if value in b.tabled), None)
+    if root is None or step.output.size != root.size or step.output.type != root.type:
+        return False
+    columns = []
+    for value in step.operands:
+        if value.is_constant and value.size == 1:
+            columns.append(value.array.reshape(1))
+        elif (origin := b.tabled.get(value, (value, _in_order(value))))[0] is root:
+            columns.append(origin[1])
+        else:
+            return False
+    _tabulate(b, step.output, root, op.stored(step)(*columns))
+    return True
 
 
 @rule(*_BINARY)
@@ -184,6 +215,8 @@ def _binary_on_steps(step: Step, op: Binary) -> Emit:
     require(is_copying or is_rescaling or is_comparing, f"it has no {name} for this {first.type}")
 
     def emit(b: Lowering) -> None:
+        if is_rescaling and _extend_table(b, step, op):
+            return
         x, y = (b.read(value, output.shape) for value in (first, second))
         if not is_rescaling:
             x, y = (

@@ -50,10 +50,8 @@ def _slice(step: Step, op: Slice) -> Emit:
     return emit
 
 
-@rule(Split, takes=("empty",))
+@rule(Split)
 def _split(step: Step, op: Split) -> Emit:
-    require(all(op.sizes), "it makes no empty tensors")
-
     def emit(b: Lowering) -> None:
         view = b.view(step.input(op.source))
         starts = accumulate(op.sizes, initial=0)

@@ -8,24 +8,28 @@ import numpy as np
 
 from litelower_lowering.backends.jit.expressions import Expr, constant, load
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
+from litelower_lowering.backends.jit.kernels.scatter import Scatter
 from litelower_lowering.backends.jit.lowering import Emit, Lowering, rounded, zero_point
 from litelower_lowering.backends.jit.rules.base import AWAY, require, rule
-from litelower_lowering.backends.jit.views import LOWEST, View, like, table, temporary
-from litelower_lowering.checks import INDEX_RANGE, with_size
+from litelower_lowering.backends.jit.rules.reductions import COMBINATIONS
+from litelower_lowering.backends.jit.views import (
+    LOWEST,
+    View,
+    dense_strides,
+    like,
+    table,
+    temporary,
+)
+from litelower_lowering.checks import stray_index, with_size
 from litelower_lowering.ops.generating import OneHot
-from litelower_lowering.ops.indexing import EmbeddingLookup, Gather, GatherNd
+from litelower_lowering.ops.indexing import EmbeddingLookup, Gather, GatherNd, ScatterNd
 from litelower_lowering.ops.padding import MirrorPad
+from litelower_lowering.ops.reduction import Combination, Segments, identity
 from litelower_lowering.ops.resize import ResizeBilinear, ResizeNearest
 from litelower_lowering.ops.slicing import UpdateSlice
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Value
-from litelower_models.diagnostics import Fault
 from litelower_models.graph import Array, Shape
-
-
-def stray_index(stray: int, count: int, source: Value) -> Fault:
-    message = f"tensor {source.index} holds the index {stray}, outside [0, {count})"
-    return Fault(INDEX_RANGE, message, tensor=source.index)
 
 
 def _positions(b: Lowering, step: Step, source: Value, view: View, count: int) -> Expr:
@@ -94,6 +98,48 @@ def _gather_nd(step: Step, op: GatherNd) -> Emit:
         _gather_into(
             b, step, data, _picked(view, 0, indices.shape[-1], indices.shape[:-1]), displacement
         )
+
+    return emit
+
+
+def _scatter(b: Lowering, step: Step, slices: Expr, moved: Expr, kind: Combination) -> None:
+    """`slices` and `moved` are [slices, length]."""
+    whole, shape = b.fresh(step.output), slices.views()[0].shape
+    b.add(Elementwise(whole, slices.like(identity(kind, step.output.dtype))))
+    out = View(whole.buffer, shape, (0, 1))
+    moved = moved.with_views(lambda view: view.insert(1, shape[1]))
+    b.add(Scatter(out, slices, moved, COMBINATIONS[kind]))
+
+
+@rule(Segments)
+def _segments(step: Step, op: Segments) -> Emit:
+    data, ids = step.operands[:2]
+
+    def emit(b: Lowering) -> None:
+        shape = (ids.size, data.size // ids.size)
+        given = load(b.reshape(b.view(ids), shape[:1]))
+        b.check(step, given, given.apply("sge", op.count), lambda i: stray_index(i, op.count, ids))
+        slices = load(b.reshape(b.view(data), shape))
+        # A negative id drops its slice.
+        is_kept = given.with_views(lambda view: view.insert(1, shape[1])).apply("sge", 0)
+        slices = is_kept.select(slices, identity(op.kind, data.dtype))
+        _scatter(b, step, slices, given.clamp(0, op.count - 1).cast("int32") * shape[1], op.kind)
+
+    return emit
+
+
+@rule(ScatterNd)
+def _scatter_nd(step: Step, op: ScatterNd) -> Emit:
+    indices, updates, _ = step.operands
+    require(updates.type in ("float32", "int32", "int64"), f"it does not add {updates.type} here")
+
+    def emit(b: Lowering) -> None:
+        count, depth = indices.size // indices.shape[-1], indices.shape[-1]
+        given, moved = b.reshape(b.view(indices), (count, depth)), constant(0, "int32")
+        for axis, stride in enumerate(dense_strides(op.shape)[:depth]):
+            moved += _positions(b, step, indices, given.at(1, axis), op.shape[axis]) * stride
+        slices = load(b.reshape(b.view(updates), (count, updates.size // count)))
+        _scatter(b, step, slices, moved, "sum")
 
     return emit
 

@@ -5,19 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from litelower_lowering.backends.jit.expressions import Expr, load, produced
 from litelower_lowering.backends.jit.kernels import reduction
 from litelower_lowering.backends.jit.kernels.reduction import Combine, Reduction
 from litelower_lowering.backends.jit.lowering import Emit, Lowering, rounded, zero_point
 from litelower_lowering.backends.jit.rules.base import AWAY, require, rule, scale
-from litelower_lowering.backends.jit.views import LOWEST, View, temporary
+from litelower_lowering.backends.jit.views import LOWEST, View, table, temporary
 from litelower_lowering.ops.normalization import L2Normalization, LogSoftmax, Softmax
 from litelower_lowering.ops.reduction import Reduce
 from litelower_lowering.ops.searching import ArgExtreme
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Value
 
-_COMBINATIONS: dict[str, Combine] = {
+COMBINATIONS: dict[str, Combine] = {
     "sum": "add", "mean": "add", "prod": "mul", "max": "max", "min": "min", "any": "max",
     "all": "min",
 }  # fmt: skip
@@ -44,7 +46,7 @@ def as_lines(b: Lowering, view: View, axes: Sequence[int], output: Value) -> tup
 def _reduce(step: Step, op: Reduce) -> Emit:
     source, output, kind = step.input(), step.output, op.kind
     require(op.count, "it reduces no empty axis")
-    is_extreme = _COMBINATIONS[kind] in ("max", "min")
+    is_extreme = COMBINATIONS[kind] in ("max", "min")
     if source.type in LOWEST:
         require(is_extreme or (op.requantizes and kind != "prod"), f"it has no {kind} of this type")
     else:
@@ -61,7 +63,7 @@ def _reduce(step: Step, op: Reduce) -> Emit:
         else:
             result = result / op.count if kind == "mean" else result
             result = (result + (zero_point(source) - zero_point(output))).cast(out.buffer.type)
-        b.add(Reduction(out, result, operand, len(out.shape), _COMBINATIONS[kind]))
+        b.add(Reduction(out, result, operand, len(out.shape), COMBINATIONS[kind]))
 
     return emit
 
@@ -72,7 +74,17 @@ def _position(step: Step, op: ArgExtreme) -> Emit:
 
     def emit(b: Lowering) -> None:
         lines, out = as_lines(b, b.view(step.input()), [op.axis], step.output)
-        result, combine = produced("int32").cast(op.type), _COMBINATIONS[step.name[-3:].lower()]
+        bits = (step.input().shape[op.axis] - 1).bit_length()
+        if lines.buffer.limits and bits + 8 * step.input().dtype.itemsize < 24:
+            # With its position in its low bits, each value is still an exact float.
+            last = 2**bits - 1
+            countdown = table(last - np.arange(lines.shape[-1], dtype=np.float32))
+            keys = load(lines) * (2**bits if op.largest else -(2**bits))
+            keys += load(countdown.broadcast(lines.shape))
+            result = produced().apply("lrint").apply("and", last).apply("xor", last).cast(op.type)
+            b.add(Reduction(out, result, keys, len(out.shape), "max"))
+            return
+        result, combine = produced("int32").cast(op.type), COMBINATIONS[step.name[-3:].lower()]
         b.add(Reduction(out, result, load(lines), len(out.shape), combine, finds_position=True))
 
     return emit

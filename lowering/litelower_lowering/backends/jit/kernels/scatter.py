@@ -1,0 +1,55 @@
+"""Combine slices into places that indices choose, one slice after another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from litelower_lowering.backends.jit.expressions import Expr
+from litelower_lowering.backends.jit.frame import Frame, Place
+from litelower_lowering.backends.jit.ir import Index
+from litelower_lowering.backends.jit.kernels.base import Kernel
+from litelower_lowering.backends.jit.kernels.reduction import COMBINE, Combine
+from litelower_lowering.backends.jit.targets import Target
+from litelower_lowering.backends.jit.views import Buffer, View
+
+
+@dataclass(eq=False)
+class Scatter(Kernel):
+    """`out` is [slices, length], moved for each slice by `displacement`. It has one row."""
+
+    displacement: Expr
+    combine: Combine
+
+    def expressions(self) -> list[Expr]:
+        return [self.expr, self.displacement]
+
+    def change_views(self, change: Callable[[View], View]) -> None:
+        super().change_views(change)
+        self.displacement = self.displacement.with_views(change)
+
+    def looked_up(self) -> set[Buffer]:
+        return {self.out.buffer, *(view.buffer for view in self.reads())}
+
+    def prepare(self, target: Target) -> None:
+        self.tiles = self.out.shape[:1]
+
+    def parameters(self) -> Hashable:
+        return self.combine
+
+    def emit(self, frame: Frame) -> None:
+        code, (count, length), start = frame.code, self.out.shape, 0
+        with code.loop(0, count) as row:
+            moved = frame.evaluate(self.displacement, Place((row.index, Index()), 1, 1))
+            # No element may be combined twice, so the tail takes narrower vectors.
+            for width in (frame.target.lanes, 4, 1):
+                stop = length - (length - start) % width
+                if start == stop:
+                    continue
+                with code.loop(start, stop, width) as column:
+                    place = Place((row.index, column.index), 1, width)
+                    news = frame.evaluate(self.expr, place)
+                    address = frame.address(self.out, place.coordinates, Index(moved.resize("i64")))
+                    before = code.load(address, news.element, width, changes=True)
+                    code.store(address, COMBINE[self.combine](before, news))
+                start = stop
