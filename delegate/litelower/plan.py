@@ -65,7 +65,7 @@ class Plan:
             default_order(may_compile=True)
         self.model, self.backends, self.resizes = model, backends, resizes or {}
         self.fallback = fallback
-        self.placer = Placer(backends, prefers_speed=backends is None and fallback and has_own_host)
+        self.placer = Placer(backends, prefers_speed=backends is None and fallback)
         self.diagnostics = _check_signatures(model)  # those that belong to no subgraph
         callable_ = {0, *(s.subgraph for s in model.signatures if not self.diagnostics)}
         analysis = analyse(model, callable_, self.resizes)
