@@ -253,7 +253,8 @@ def test_verdict_and_output(name, backends):
     verdict, node, make = GRAPHS[name]
     g = Sketch(np.random.default_rng(0))
     expected = make(g)
-    report = litelower.inspect(g.build(), backends)
+    # Without fallback, a valid node does not go to the host merely because that is faster.
+    report = litelower.inspect(g.build(), backends, fallback=verdict != "valid")
     statuses = ("delegated", "folded") if verdict == "valid" else (verdict,)
     assert report.nodes[node].status in statuses, report.diagnostics
     if verdict == "invalid":

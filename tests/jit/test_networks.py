@@ -109,6 +109,29 @@ def test_winograd_keeps_the_tolerance(size, channels):
     assert_right(model, net.data() + np.float32(1), "jit")
 
 
+@pytest.mark.parametrize("kind", ["int8", "uint8"])
+@pytest.mark.parametrize(("rows", "depth", "channels"), [(1, 16, 16), (7, 61, 23), (9, 200, 104)])
+def test_a_few_large_weights_among_small_ones_stay_exact(rows, depth, channels, kind):
+    rng, limits, b = np.random.default_rng(depth), np.iinfo(kind), litelower.Builder()
+    point = 3 if kind == "uint8" else 0
+    weights = (point + rng.integers(-20, 21, (channels, depth))).clip(limits.min)
+    if depth > 16:  # whole steps of the largest weights, on inputs that are the largest too
+        weights[0, 8:16], weights[-1, -3:] = limits.max, max(limits.min, -127)
+    inputs = [
+        b.input([rows, depth], kind, scale=1, zero_point=100),
+        b.constant(weights, kind, scale=1, zero_point=point),
+        b.constant(rng.integers(-999, 999, channels), "int32", scale=1),
+    ]
+    output = b.output([rows, channels], kind, scale=3000, zero_point=limits.min + 100)
+    b.node("FULLY_CONNECTED", inputs, [output], "FullyConnectedOptions")
+    data = rng.choice([limits.min, limits.max, limits.max], (rows, depth)).astype(kind)
+    with jit.image_for(jit.named("avx2")) as images:
+        litelower.load(b.model, ["jit"])
+    assert "SmallWeights" in (type(kernel).__name__ for kernel in images[0].names)
+    with jit.on_target("avx2"), jit.guard_pages("end"):
+        assert_right(b.model, data, "jit")
+
+
 def test_bf16_is_used_only_on_request():
     net = Network(0, "float32", (1, 6, 6, 32))
     model, data = net.finish(net.conv(net.conv(net.input, 32), 24, 3)), net.data()

@@ -20,7 +20,6 @@ REFERENCE = "numpy"
 _CALLS = 2  # for a model with state, whose second call shows what the first one stored
 _MOST_STEPS = 1
 _NODE_TOLERANCE = 1e-5  # of the largest magnitude in the tensor
-_MOST_ULPS = 4  # in the inputs of a recurrent node, to explain a difference beyond that
 _GRAPH_TOLERANCE = 1e-3  # relative RMS
 # XNNPACK's own error is the yardstick for dynamic-range nodes, and is itself about 1e-2.
 _YARDSTICK_TOLERANCE = 4e-2
@@ -87,34 +86,11 @@ class Trial:
         return differences(first, second, self.graph.outputs)
 
     def _float_problem(self, position: int, apart: Difference) -> str | None:
-        results = np.stack([call[position] for call in self._unclamped()])
+        results = np.stack([call[position] for call in self.calls])
         scale = float(np.abs(results[np.isfinite(results)]).max(initial=0))
         if apart.largest <= max(_NODE_TOLERANCE, float(np.finfo(results.dtype).eps)) * scale:
             return None
-        if self.graph.state and apart.largest <= _MOST_ULPS * self._sensitivity(position):
-            return None
         return f"is {apart.largest:.3g} away, on a scale of {scale:.3g}"
-
-    def _sensitivity(self, position: int) -> float:
-        """What one ulp in the inputs does to an output. A corrupt recurrence may be unstable."""
-
-        def nudged(towards: float) -> _Calls:
-            inputs = [
-                np.nextafter(x, x.dtype.type(towards)) if x.dtype.kind == "f" else x
-                for x in self.inputs
-            ]
-            return replace(self, inputs=inputs)._repeat(self.model)
-
-        return max(self._apart(self.calls, nudged(end))[position].largest for end in (-2, 2))
-
-    def _unclamped(self) -> _Calls:
-        """Sums are rounded at their own scale, which a fused clamp hides from the output."""
-        main, field = self.model.subgraphs[0], "fused_activation_function"
-        node, options = main.nodes[0], main.nodes[0].options
-        if len(main.nodes) > 1 or self.graph.state or not options or not options.fields.get(field):
-            return self.calls
-        node = replace(node, options=replace(options, fields=options.fields | {field: 0}))
-        return self._repeat(Model([replace(main, nodes=[node])]))
 
     def _dynamic_range_problem(self, position: int, calls: _Calls) -> str | None:
         """The error against float arithmetic may be twice that of the established paths."""

@@ -91,14 +91,13 @@ def sine(x: Vec, *, is_cosine: bool = False) -> Vec:
     # A cosine is a sine half a turn further on.
     halves = turns.fma(1, -0.5) if is_cosine else turns
     r = halves.fma(-math.sin(math.pi), halves.fma(-math.pi, wide)).cast("fptrunc", "float")
-    sign = turns.cast("fptosi", "i32").binary("shl", 31)
+    sign = turns.cast("fptrunc", "float").to_nearest_integer().binary("shl", 31)
     r = r.bits_as("i32").binary("xor", sign).bits_as("float")
-    place = x.code.reserve(4 * x.lanes)
-    x.code.store(place, (r * r * r).fma(_polynomial(r * r, _SINE), r))
-    is_usual = x.intrinsic("fabs").compare("slt", _LARGEST_REDUCED)
-    with x.code.when(is_usual.binary("xor", True).any()):
-        x.code.store(place, x.intrinsic("cos" if is_cosine else "sin"))
-    return x.code.load(place, "float", x.lanes, changes=True)
+    result = (r * r * r).fma(_polynomial(r * r, _SINE), r)
+    is_large = x.intrinsic("fabs").compare("sge", _LARGEST_REDUCED)
+    with x.code.when(is_large.any(), [result]) as chosen:
+        chosen[0] = is_large.select(x.intrinsic("cos" if is_cosine else "sin"), result)
+    return chosen[0]
 
 
 def expm1_of_negative(x: Vec) -> Vec:

@@ -313,13 +313,19 @@ class Function:
             self._known.popitem()
 
     @contextmanager
-    def when(self, condition: Vec) -> Iterator[None]:
-        body, after = self._label(), self._label()
+    def when(self, condition: Vec, otherwise: Sequence[Vec] = ()) -> Iterator[list[Vec]]:
+        """Replace the list's values. Afterwards it has those, or `otherwise` if none ran."""
+        before, body, after = self._block, self._label(), self._label()
         self._lines.append(f"br {condition}, label %{body}, label %{after}")
         self._enter(body, falls=False)
+        values = list(otherwise)
         with self.scope():
-            yield
+            yield values
+        last = self._block
         self._enter(after)
+        for number, (old, new) in enumerate(zip(otherwise, values, strict=True)):
+            text = f"phi {old.type} [{old.name}, %{before}], [{new.name}, %{last}]"
+            values[number] = self.effect(text, old.element, old.lanes)
 
     @contextmanager
     def repeat(self, carried: Sequence[Vec] = ()) -> Iterator[list[Vec]]:

@@ -43,7 +43,7 @@ class Slide(NamedTuple):
 
 
 def strip_bytes(target: Target) -> int:
-    return target.cache_bytes // 3
+    return target.cache_bytes * 2 // 5
 
 
 class _Reaches(dict[tuple[Kernel, View], tuple[Array, Array]]):

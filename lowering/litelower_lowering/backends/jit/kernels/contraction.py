@@ -60,7 +60,7 @@ class Contraction(Kernel):
 
     def prepare(self, target: Target) -> None:
         self.merge(self.views(), 0, len(self.out.shape) - 2)
-        *pixels, _, channels = self.out.shape
+        pixels = list(self.out.shape[:-2])
         (self.source,) = merge_axes([self.source], len(pixels) + 1, len(self.source.shape))
         weights, buffer = self.weights, self.source.buffer
         if buffer.storage != "float32" and self.source.strides[-1] != 1:
@@ -69,22 +69,11 @@ class Contraction(Kernel):
         if isinstance(weights, View) and weights.strides[len(pixels) - 1]:
             self.change_views(lambda view: view.insert(len(pixels)))  # a batch axis is no tile's
             pixels.append(1)
-        *runs, run = self.source.shape[len(pixels) + 1 :]
-        unit = 4 // buffer.item_bytes
-        is_packed = isinstance(weights, Filter)
-        self.tile = choose_tile(
-            target,
-            (math.prod(pixels[:-1]), pixels[-1]),
-            channels,
-            (math.prod(runs), -(-run // unit)),
-            tuple(self._folds(target, run, unit)),
-            may_scatter=is_packed,
-            has_separate_add=target.has_separate_add and buffer.storage != "float32",
-            extra_vectors=isinstance(weights, Filter) and weights.needs_offset(buffer.storage),
-        )
+        self.tile = self.choose_tile(target, pixels)
         self.tiles = (*[1] * (len(pixels) - 1), self.tile.rows)
         if isinstance(weights, Filter):
-            buffer.slack = max(buffer.slack, -run % (unit * self.tile.fold))
+            run = self.packed_run()
+            buffer.slack = max(buffer.slack, -run % (self.tile.fold * 4 // buffer.item_bytes))
             is_streamed = math.prod(pixels) <= 2 * self.tile.rows <= 8
             key = buffer.storage, buffer.zero, run, self.tile, is_streamed
             if key not in weights.packings:
@@ -94,6 +83,25 @@ class Contraction(Kernel):
             self.is_weights_outer = (
                 self.weights.buffer.nbytes > target.cache_bytes // 8 or self.rows() < 4
             )
+
+    def packed_run(self) -> int:
+        """How many weights each channel has for one run of neighbouring inputs."""
+        return self.source.shape[-1]
+
+    def choose_tile(self, target: Target, pixels: Sequence[int]) -> Tile:
+        weights, buffer = self.weights, self.source.buffer
+        *runs, run = self.source.shape[len(pixels) + 1 :]
+        unit = 4 // buffer.item_bytes
+        return choose_tile(
+            target,
+            (math.prod(pixels[:-1]), pixels[-1]),
+            self.out.shape[-1],
+            (math.prod(runs), -(-run // unit)),
+            tuple(self._folds(target, run, unit)),
+            may_scatter=isinstance(weights, Filter),
+            has_separate_add=target.has_separate_add and buffer.storage != "float32",
+            extra_vectors=isinstance(weights, Filter) and weights.needs_offset(buffer.storage),
+        )
 
     def _folds(self, target: Target, run: int, unit: int) -> Iterator[int]:
         yield 1
@@ -209,7 +217,7 @@ class Contraction(Kernel):
                 rows = min(self.rows(), _FETCHING_ROWS)
                 layout.fetch_next(code, panel, factor_count, step, divmod(row, rows)[1], rows)
 
-        sums = self._emit_sums(frame, pixels, group, initial * len(pixels), factors)
+        sums = self.emit_sums(frame, pixels, (group, block), initial * len(pixels), factors)
         widest = 2 * lanes
         results = []
         for number, pixel in enumerate(pixels):
@@ -227,15 +235,16 @@ class Contraction(Kernel):
                 results.append((place, total))
         frame.write_all(self.out, self.expr, results)
 
-    def _emit_sums(
+    def emit_sums(
         self,
         frame: Frame,
         pixels: Sequence[Sequence[Index]],
-        group: Index,
+        column: tuple[Index, Index],
         sums: list[Vec],
         factors: Callable[[Index], Iterator[Vec]],
     ) -> list[Vec]:
-        code, source, fold = frame.code, self.source, self.tile.fold
+        """Add a tile's products to `sums`. `column` is its group and its block of channels."""
+        code, source, fold, group = frame.code, self.source, self.tile.fold, column[0]
         *runs, run = source.shape[len(self.out.shape) - 1 :]
         storage = source.buffer.storage
         advance = fold * 4 // source.buffer.item_bytes

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from litelower_lowering.backends.jit.expressions import Expr, constant, load, produced
+from litelower_lowering.backends.jit.kernels import contraction, small_weights
+from litelower_lowering.backends.jit.kernels.base import Kernel
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
 from litelower_lowering.backends.jit.kernels.packing import Filter
 from litelower_lowering.backends.jit.kernels.reduction import Reduction
 from litelower_lowering.backends.jit.lowering import Lowering, zero_point
-from litelower_lowering.backends.jit.rules.base import activated, require, require_activation, scale
+from litelower_lowering.backends.jit.rules.base import activated, require, scale
 from litelower_lowering.backends.jit.views import LOWEST, Buffer, View, dense, table, temporary
 from litelower_lowering.ops.contraction import Contraction, real_weights
 from litelower_lowering.ops.padding import Widths
@@ -25,7 +28,7 @@ _FEWEST_USES = 48  # of each activation, for quantizing it to pay
 
 
 def require_finishable(step: Step, op: Contraction) -> None:
-    require_activation(op.activation, step.output)
+    require(op.activation.name.startswith(("NONE", "RELU")), "it fuses only activations that clamp")
     bias = op.operands(step)[2]
     require(bias is None or bias.is_constant, "it takes a constant bias")
     require(op.arithmetic != "quantized" or step.output.type in LOWEST, "it gives no int32 sums")
@@ -69,6 +72,16 @@ class Arithmetic:
         elif b.runtime.precision == "bf16" and b.target.dot("bfloat16") is not None:
             is_paired = self._data.shape[-1] % 2 == 0 and depth % 2 == 0
             self.storage = "bfloat16" if is_paired and not self._is_unscaled else "float32"
+
+    def dense_kernel(self, arrange: Callable[[Array], Array]) -> Callable[..., Kernel]:
+        """The kernel for sums over one run of inputs. It may need another `storage`."""
+        if self._data.type in ("int8", "uint8"):
+            values, point = self.values()
+            matrix = arrange(values()).reshape(self._step.output.shape[-1], -1)
+            if quads := small_weights.best_quads(self._b.target, matrix, point):
+                self.storage = "uint8"
+                return partial(small_weights.SmallWeights, quads=quads)
+        return contraction.Contraction
 
     def source(self, view: View, widths: Widths = (), *, shared_axes: int = 1) -> View:
         """The activations, ready for the kernel. A sum reads only along the last `shared_axes`."""

@@ -9,13 +9,15 @@ from litelower_lowering.backends.jit.expressions import load
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
 from litelower_lowering.backends.jit.lowering import Emit, Lowering, rounded, zero_point
 from litelower_lowering.backends.jit.rules.base import AWAY, require, rule, scale
+from litelower_lowering.backends.jit.rules.lookup import moving_slice
 from litelower_lowering.checks import with_size
+from litelower_lowering.definition import Op
 from litelower_lowering.ops.generating import Fill
 from litelower_lowering.ops.joining import Concatenation, Split
 from litelower_lowering.ops.layout import Regroup, Tile, Transpose
 from litelower_lowering.ops.padding import Dilate, Pad, padded_shape
 from litelower_lowering.ops.reshape import Reinterpret
-from litelower_lowering.ops.slicing import Slice
+from litelower_lowering.ops.slicing import MovingSlice, Slice
 from litelower_lowering.steps import Step
 
 
@@ -38,8 +40,11 @@ def _transpose(step: Step, op: Transpose) -> Emit:
 
 
 @rule(Slice, "SLICE", "STRIDED_SLICE", "REVERSE_V2")
-def _slice(step: Step, op: Slice) -> Emit:
+def _slice(step: Step, op: Op) -> Emit:
+    if isinstance(op, MovingSlice) and step.name == "SLICE":
+        return moving_slice(step)
     require(isinstance(op, Slice), "it takes slices whose place is constant")
+    assert isinstance(op, Slice)
 
     def emit(b: Lowering) -> None:
         view = b.view(step.input())

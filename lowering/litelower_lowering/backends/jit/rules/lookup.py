@@ -102,6 +102,21 @@ def _gather_nd(step: Step, op: GatherNd) -> Emit:
     return emit
 
 
+def moving_slice(step: Step) -> Emit:
+    (data, begin, _), shape = step.operands, step.output.shape
+
+    def emit(b: Lowering) -> None:
+        view, displacement = b.view(data), constant(0, "int32")
+        for axis, (size, length) in enumerate(zip(data.shape, shape, strict=True)):
+            corner = _positions(b, step, begin, b.view(begin).at(0, axis), size - length + 1)
+            displacement += (
+                corner.with_views(lambda each: each.broadcast(shape)) * view.strides[axis]
+            )
+        _gather_into(b, step, data, view._replace(shape=shape), displacement)
+
+    return emit
+
+
 def _scatter(b: Lowering, step: Step, slices: Expr, moved: Expr, kind: Combination) -> None:
     """`slices` and `moved` are [slices, length]."""
     whole, shape = b.fresh(step.output), slices.views()[0].shape

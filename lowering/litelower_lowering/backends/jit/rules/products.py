@@ -48,16 +48,19 @@ def _matrix_product(step: Step, op: FullyConnected | BatchMatmul) -> Emit:
 
     def by_filter(b: Lowering) -> None:
         arithmetic = Arithmetic(b, step, op, depth, channels)
-        source = arithmetic.source(rows(b))
 
         def arrange(values: Array) -> Array:
             matrix = values.reshape(values.shape[-2:])
             return (matrix if is_transposed else matrix.T)[None]
 
-        factor = arithmetic.filter(arrange, numbered(1, channels))
+        kernel = arithmetic.dense_kernel(arrange)
+        source, factor = (
+            arithmetic.source(rows(b)),
+            arithmetic.filter(arrange, numbered(1, channels)),
+        )
         out = b.fresh(output, (*source.shape[:-1], 1, channels))
         result = arithmetic.finish(out.shape, numbered(channels))
-        b.add(Contraction(out, result, source.insert(len(source.shape) - 1), factor))
+        b.add(kernel(out, result, source.insert(len(source.shape) - 1), factor))
 
     def by_tensor(b: Lowering) -> None:
         arithmetic = Arithmetic(b, step, op, depth, channels, in_floats=True)
@@ -133,13 +136,14 @@ def _convolution(step: Step, op: Conv) -> Emit:
             for p, q in zip(own, pending or ((0, 0),) * len(own), strict=True)
         )
         is_pointwise = max(*window.size, *window.strides) == 1
+        kernel = arithmetic.dense_kernel(arrange) if max(*window.size, groups) == 1 else Contraction
         image = arithmetic.source(view, widths, shared_axes=1 if is_pointwise else data.rank - 1)
         source = _patches(
             image, output.shape[1:-1], window.strides, window.size, window.dilation, groups
         )
         out = b.fresh(output, (*output.shape[:-1], *channels.shape))
         factor = arithmetic.filter(arrange, channels)
-        b.add(Contraction(out, arithmetic.finish(out.shape, channels), source, factor))
+        b.add(kernel(out, arithmetic.finish(out.shape, channels), source, factor))
 
     return emit
 
