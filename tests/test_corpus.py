@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import litelower
-from support import corpus, oracle, whole_models
+from support import corpus, jit, oracle, whole_models
 from support.whole_models import RUNNABLE
 
 ORDERS = {"default": None, "numpy": ["numpy"], "xnnpack": ["xnnpack", "numpy"]}
@@ -74,3 +74,22 @@ def test_each_node_that_cannot_run_is_named(name):
         litelower.load(corpus.path(name))
     assert lacking
     assert {(finding.subgraph, finding.node) for finding in refusal.value.diagnostics} == lacking
+
+
+@corpus.each_model(corpus.names("small"))
+def test_state_is_right_over_100_calls_and_after_a_reset(name):
+    path = corpus.path(name)
+    calls = [litelower.random_inputs(path, seed) for seed in range(100)]
+    run = litelower.load(path, ["jit"] if jit.targets.host_target() else None, fallback=False)
+    first = [run(*inputs) for inputs in calls]
+    run.reset()
+    again = [run(*inputs) for inputs in calls]
+    paths = [oracle.run_litert(path, calls, each) for each in oracle.PATHS]
+    for position in range(len(first[0])):
+        ours, repeated, *stock = (
+            np.stack([c[position] for c in r]) for r in (first, again, *paths)
+        )
+        np.testing.assert_array_equal(repeated, ours)
+        spread = max(oracle.relative_rms(a, b) for a in stock for b in stock)
+        allowed = max(whole_models.FLOAT_TOLERANCE, 2 * spread * whole_models.is_quantized(name))
+        assert oracle.relative_rms(ours, stock[0]) <= allowed

@@ -9,6 +9,7 @@ import litelower
 from litelower_lowering.backends.jit import compiler, native, strips
 from support import jit, oracle
 from support.networks import Network, assert_right, random_network
+from support.tangles import random_tangle
 
 pytestmark = jit.needs_jit
 
@@ -27,6 +28,17 @@ def test_random_network(seed, kind):
         jit.eager_threads(),
     ):
         assert_right(model, data, "jit", num_threads=1 + seed % 3)
+
+
+@pytest.mark.parametrize("seed", range(3 * SEEDS))
+def test_random_tangle_of_views(seed):
+    model, data = random_tangle(seed, KINDS[seed % 3 // 2])
+    with (
+        jit.on_target(jit.targets.host_target().name, cache_bytes=2**9 << seed % 5),
+        jit.guard_pages("end" if seed % 4 else "start"),
+        jit.eager_threads(),
+    ):
+        assert_right(model, data, "jit", num_threads=1 + seed % 2)
 
 
 @pytest.mark.parametrize("kind", KINDS[:3])

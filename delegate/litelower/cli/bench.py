@@ -1,7 +1,6 @@
 """`litelower bench`."""
 
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -39,10 +38,7 @@ def bench(
     format: Annotated[
         BenchFormat, typer.Option("--format", help="html is the plan's picture with time bars.")
     ] = BenchFormat.text,
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Write to this file, not to stdout."),
-    ] = None,
+    output: options.OutputOption = None,
 ) -> None:
     """Measure latency, load time and memory beside stock LiteRT."""
     from dataclasses import asdict

@@ -11,6 +11,7 @@ from litelower.cli.options import (
     BackendsOption,
     InputShapeOption,
     ModelArgument,
+    OutputOption,
     parse_backends,
     parse_input_shapes,
 )
@@ -39,10 +40,7 @@ def inspect(
     format: Annotated[
         ReportFormat, typer.Option("--format", help="html is one offline page; dot is Graphviz.")
     ] = ReportFormat.text,
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Write to this file, not to stdout."),
-    ] = None,
+    output: OutputOption = None,
 ) -> None:
     """Validate a model and show where each node would run."""
     import litelower

@@ -43,6 +43,10 @@ SeedOption = Annotated[
     int, typer.Option("--seed", min=0, metavar="N", help="Seed of the random inputs.")
 ]
 FormatOption = Annotated[Format, typer.Option("--format", help="How to write the result.")]
+OutputOption = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", metavar="FILE", help="Write to this file, not to stdout."),
+]
 MeanOption = Annotated[
     str | None,
     typer.Option(
