@@ -69,7 +69,7 @@ def test_a_fault_may_show_at_the_first_node_that_no_longer_fits():
     assert any(v.node == 0 and "at node 1 ADD" in v.detail for v in result.variants)
 
 
-def test_rounding_is_judged_at_the_scale_before_a_clamp():
+def test_inputs_are_scaled_to_a_clamp_that_they_would_saturate():
     b, rng = litelower.Builder(), np.random.default_rng(0)
     inputs = [b.input([64, 256]), b.constant(rng.normal(0, 20, (64, 256)), "float32"), None]
     b.node("FULLY_CONNECTED", inputs, [b.output([64, 64])], "FullyConnectedOptions")

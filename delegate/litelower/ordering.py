@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import platform
 from collections.abc import Sequence
 from time import perf_counter
@@ -31,14 +32,14 @@ def default_order(*, may_compile: bool = False) -> Sequence[str]:
         if (stored := cache.fetch(key)) is None:
             if not may_compile:
                 return _XNNPACK_FIRST
-            stored = bytes([all(map(_jit_wins, ("int8", "uint8", "float32")))])
+            stored = bytes([math.prod(map(_speedup, ("int8", "uint8", "float32"))) > 1])
             cache.keep(key, stored)
         _verdicts[target] = any(stored)
     return _JIT_FIRST if _verdicts[target] else _XNNPACK_FIRST
 
 
-def _jit_wins(tensor_type: str) -> bool:
-    """Whether jit gives XNNPACK's result, and sooner, on one inverted residual block."""
+def _speedup(tensor_type: str) -> float:
+    """XNNPACK's time over jit's on one inverted residual block, or 0 if their results differ."""
     from litelower.inputs import random_inputs
     from litelower.loading import load
 
@@ -52,7 +53,7 @@ def _jit_wins(tensor_type: str) -> bool:
             best[number] = min(best[number], perf_counter() - start)
     ours, theirs = (run(image)[0].astype(np.float64) for run in runs)
     allowed = 1e-4 * np.abs(theirs).max() if tensor_type == "float32" else 2
-    return bool(np.abs(ours - theirs).max() <= allowed and best[0] < best[1])
+    return best[1] / best[0] if np.abs(ours - theirs).max() <= allowed else 0.0
 
 
 def _trial_model(tensor_type: str) -> bytes:

@@ -53,10 +53,10 @@ def unmeasured(monkeypatch, tmp_path):
 
 
 @pytest.mark.usefixtures("unmeasured")
-@pytest.mark.parametrize(("wins", "leader"), [(True, "jit"), (False, "xnnpack")])
-def test_an_unmeasured_target_leads_only_after_winning_a_trial(monkeypatch, wins, leader):
+@pytest.mark.parametrize(("speedup", "leader"), [(1.2, "jit"), (0.9, "xnnpack")])
+def test_an_unmeasured_target_leads_only_after_winning_a_trial(monkeypatch, speedup, leader):
     trials = []
-    monkeypatch.setattr(ordering, "_jit_wins", lambda kind: trials.append(kind) or wins)
+    monkeypatch.setattr(ordering, "_speedup", lambda kind: trials.append(kind) or speedup)
     assert litelower.inspect(relu()).nodes[0].backend == "xnnpack"
     assert not trials
     assert litelower.load(relu()).report.nodes[0].backend == leader
@@ -68,9 +68,9 @@ def test_an_unmeasured_target_leads_only_after_winning_a_trial(monkeypatch, wins
 
 
 @pytest.mark.parametrize("kind", ["int8", "uint8", "float32"])
-def test_the_trial_is_won_by_the_earlier_of_two_equal_results(monkeypatch, kind):
+def test_the_trial_compares_the_times_of_two_equal_results(monkeypatch, kind):
     clock = itertools.accumulate(itertools.cycle([0, 1, 0, 2]))
     monkeypatch.setattr(ordering, "perf_counter", lambda: next(clock))
-    assert ordering._jit_wins(kind)
+    assert ordering._speedup(kind) == 2
     clock = itertools.accumulate(itertools.cycle([0, 2, 0, 1]))
-    assert not ordering._jit_wins(kind)
+    assert ordering._speedup(kind) == 0.5

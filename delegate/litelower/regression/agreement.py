@@ -51,11 +51,31 @@ class Trial:
 
     def disagreement(self, backend: str) -> str | None:
         """What `backend` gives that is beyond tolerance, if anything."""
-        calls = self._repeat(self.model, backend)
-        for position, apart in enumerate(self._apart(self.calls, calls)):
-            if apart.unequal and (problem := self._problem(backend, position, apart, calls)):
+        trial = self._unsaturated()
+        calls = trial._repeat(self.model, backend)
+        for position, apart in enumerate(self._apart(trial.calls, calls)):
+            if apart.unequal and (problem := trial._problem(backend, position, apart, calls)):
                 return f"output {position} {problem}"
         return None
+
+    def _unsaturated(self) -> Trial:
+        """With smaller inputs, if these drive a float node's results far beyond its clamp.
+
+        Nearly every output would be a bound of the clamp, and would show nothing of the sums.
+        """
+        main, field = self.model.subgraphs[0], "fused_activation_function"
+        node, options = main.nodes[0], main.nodes[0].options
+        is_clamped = len(main.nodes) == 1 and options and options.fields.get(field)
+        if not options or not is_clamped or self.graph.state or self.calls[0][0].dtype.kind != "f":
+            return self
+        node = replace(node, options=replace(options, fields=options.fields | {field: 0}))
+        free = self._repeat(Model([replace(main, nodes=[node])]))
+        peak, kept = (_largest(calls[0][0]) for calls in (free, self.calls))
+        if not 0 < 2 * kept < peak:
+            return self
+        factor = np.float32(2 * kept / peak)
+        trial = replace(self, inputs=[x * factor if x.dtype == "f4" else x for x in self.inputs])
+        return replace(trial, calls=trial._repeat(self.model))
 
     def _problem(self, backend: str, position: int, apart: Difference, calls: _Calls) -> str | None:
         if apart.mismatch:
@@ -87,7 +107,7 @@ class Trial:
 
     def _float_problem(self, position: int, apart: Difference) -> str | None:
         results = np.stack([call[position] for call in self.calls])
-        scale = float(np.abs(results[np.isfinite(results)]).max(initial=0))
+        scale = _largest(results)
         if apart.largest <= max(_NODE_TOLERANCE, float(np.finfo(results.dtype).eps)) * scale:
             return None
         return f"is {apart.largest:.3g} away, on a scale of {scale:.3g}"
@@ -109,6 +129,10 @@ class Trial:
             for each in (calls, self.calls, self._repeat(self.model, "xnnpack"))
         )
         return _beyond(error, max(2 * max(yardsticks), _NODE_TOLERANCE))
+
+
+def _largest(results: Array) -> float:
+    return float(np.abs(results[np.isfinite(results)]).max(initial=0))
 
 
 def _beyond(error: float, allowed: float) -> str | None:
