@@ -72,7 +72,7 @@ def our_call(path, inputs, options):
     backends = options.backends and options.backends.split(",")
     settings = {"backends": backends, "num_threads": options.threads}
     if options.through == "delegate":
-        delegates = [litelower.Delegate(path, **settings)]
+        delegates = [litelower.Delegate(path, backends)]
         host = StockInterpreter(str(path), None, delegates, num_threads=options.threads)
         return whole_call(host, inputs)
     if options.through == "load":

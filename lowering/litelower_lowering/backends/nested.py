@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,17 +11,17 @@ from litelower_lowering.backends.base import BufferedRunner, Partition
 from litelower_lowering.backends.litert import LITERT_ERRORS, Session
 from litelower_lowering.evaluation import static_kernel
 from litelower_lowering.export import Spec, export_specs, new_value, reshape
+from litelower_lowering.ops.contraction import count_operations
 from litelower_lowering.runtime import Runner, Runtime
+from litelower_lowering.steps import Step
 from litelower_lowering.tape import Task, record
-from litelower_lowering.values import Value
 from litelower_models.graph import Array
 from litelower_models.writer import write_model
 
 log = logging.getLogger("litelower")
 
-# Each interpreter has its own pool, and waking one costs more than this many multiplications.
-_LEAST_THREADED_WORK = 2**20
-_WEIGHTED = frozenset({"CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV", "CONV_3D"})
+# Each interpreter has its own pool, and waking one costs more than this many operations.
+_LEAST_THREADED_WORK = 2**18
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,9 @@ class NestedProgram:
     def __init__(self, partition: Partition[Lowered], runtime: Runtime, *, xnnpack: bool) -> None:
         self._partition, self._runtime, self._xnnpack = partition, runtime, xnnpack
         specs = [spec for lowered in partition.recipes for spec in lowered.specs]
-        self._threads = runtime.threads if sum(map(_work, specs)) >= _LEAST_THREADED_WORK else 1
+        self._threads = (
+            runtime.threads if sum(map(_work, partition.steps)) >= _LEAST_THREADED_WORK else 1
+        )
         # LiteRT gives no view of a scalar, so one crosses the border as a vector.
         vectors = {
             value: new_value((1,), value.type, value.quant)
@@ -175,12 +176,6 @@ def _copy(sources: Sequence[Array], targets: Sequence[Array]) -> None:
         target[...] = source
 
 
-def _work(spec: Spec) -> int:
-    """Roughly, the node's multiplications. Touching an element costs as much as several."""
-    per_element = 8
-    weights: Value | None = spec.inputs[1] if len(spec.inputs) > 1 else None
-    if weights is not None and spec.op in _WEIGHTED:
-        per_element += math.prod(weights.shape[1:])
-    elif spec.op == "BATCH_MATMUL":
-        per_element += spec.input().shape[-1]
-    return per_element * sum(output.size for output in spec.outputs)
+def _work(step: Step) -> int:
+    """Roughly, the node's operations. Touching an element costs as much as several."""
+    return count_operations(step) + 16 * sum(output.size for output in step.outputs)

@@ -15,7 +15,7 @@ from litelower_models.graph import Array
 
 GATES = ("input", "forget", "cell", "output")
 
-_VARIANCE_FLOOR = np.float32(1e-8)
+VARIANCE_FLOOR = np.float32(1e-8)
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def _finisher(gate: Gate, read: Read) -> Callable[[Array, Array], Array]:
         if norm is not None:
             total = total - total.mean(-1, keepdims=True)
             variance = (total * total).mean(-1, keepdims=True)
-            total = total / np.sqrt(variance + _VARIANCE_FLOOR) * norm
+            total = total / np.sqrt(variance + VARIANCE_FLOOR) * norm
         return np.asarray(total + bias)
 
     return finish

@@ -21,7 +21,7 @@ from litelower_lowering.backends.jit.sequence import Repeat
 from litelower_lowering.backends.jit.views import View, like, table, temporary
 from litelower_lowering.ops import lstm_tables
 from litelower_lowering.ops.lstm_integer import GATE_INTEGER_BITS, IntegerLstmLayer
-from litelower_lowering.ops.lstm_layer import LstmLayer
+from litelower_lowering.ops.lstm_layer import VARIANCE_FLOOR, LstmLayer
 from litelower_lowering.ops.recurrent import Layer, Recurrent, real_weights
 from litelower_lowering.ops.rnn import RnnLayer, SvdfLayer
 from litelower_lowering.steps import Step
@@ -75,10 +75,12 @@ def _check(step: Step, layer: Layer) -> None:
         require_activation(layer.activation, step.output)
     if isinstance(layer, LstmLayer):
         gate = layer.gates["output"]
-        require(gate.norm is None, "it has no LSTM with layer normalisation")
         require(gate.recurrent_weights.rank == 2, "it has no LSTM with diagonal weights")
-        is_plain = gate.peephole is None and layer.projection is None
-        require(is_plain or layer.input.type == "float32", "it has no such integer LSTM")
+        is_plain = not (gate.peephole or gate.norm or layer.projection)
+        require(
+            is_plain or layer.input.type == "float32",
+            "its integer LSTM has no peephole, norm or projection",
+        )
     if isinstance(layer, SvdfLayer):
         require(not zero_point(layer.hidden) or layer.to_state, "its state is offset")
 
@@ -134,7 +136,8 @@ class _Sequence:
             assert isinstance(layer, LstmLayer)
             gates = layer.gates.values()
             weights = ([gate.input_weights for gate in gates], [gate.aux_weights for gate in gates])
-            totals = self._project(weights, np.concatenate([gate.bias.array for gate in gates]))
+            biases = [np.zeros_like(g.bias.array) if g.norm else g.bias.array for g in gates]
+            totals = self._project(weights, np.concatenate(biases))
             kernels = self._lstm_step(layer, totals.at(0, 0), hidden)
         for history, state in self._histories:
             self._b.assign(history.at(0, 0), state)
@@ -181,9 +184,9 @@ class _Sequence:
         before, after = load(cell.at(0, 0)), load(cell.at(0, 1))
         if isinstance(layer, IntegerLstmLayer):
             updated, shown = _integer_cell(layer, terms, before, after)
+            kernels.append(Elementwise(cell.at(0, 1), updated))
         else:
-            updated, shown = _float_cell(layer, terms, before, after)
-        kernels.append(Elementwise(cell.at(0, 1), updated))
+            shown = _float_cell(layer, terms, before, after, kernels)
         if layer.projection is None:
             return [*kernels, Elementwise(hidden.at(0, 1), shown)]
         wide, bias = temporary((self._batch, layer.cells)), layer.projection_bias
@@ -197,19 +200,35 @@ class _Sequence:
 _Terms = Callable[[str], tuple[Expr, Expr]]  # a gate's products with the input and the hidden state
 
 
-def _float_cell(layer: LstmLayer, terms: _Terms, before: Expr, after: Expr) -> tuple[Expr, Expr]:
-    """The new cell state, and the output that follows from it."""
+def _float_cell(
+    layer: LstmLayer, terms: _Terms, before: Expr, after: Expr, kernels: list[Kernel]
+) -> Expr:
+    """Add the kernels that update the cell state, and give the output that follows from it."""
+    shape = before.detail.shape
+
+    def row(weights: Value) -> Expr:
+        return load(table(_matrix(weights, False)).broadcast(shape))
+
+    def mean(operand: Expr) -> Expr:
+        means = temporary(shape[:1])
+        kernels.append(Reduction(means, produced() / layer.cells, operand, 1, "add"))
+        return load(means.insert(1, layer.cells))
 
     def gate(name: str, cell: Expr) -> Expr:
-        total, peephole = Expr.__add__(*terms(name)), layer.gates[name].peephole
-        if peephole is not None:
-            total += cell * load(table(_matrix(peephole, False)).broadcast(cell.detail.shape))
+        total, parts = Expr.__add__(*terms(name)), layer.gates[name]
+        if parts.peephole:
+            total += cell * row(parts.peephole)
+        if parts.norm:
+            total -= mean(total)
+            deviation = (mean(total * total) + float(VARIANCE_FLOOR)).apply("sqrt")
+            total = total / deviation * row(parts.norm) + row(parts.bias)
         return activated(total, layer.activation, layer.cell) if name == "cell" else logistic(total)
 
     forget = gate("forget", before)
     admit = gate("input", before) if "input" in layer.gates else constant(1) - forget
     updated = _clipped(forget * before + admit * gate("cell", before), layer.cell_clip)
-    return updated, gate("output", after) * activated(after, layer.activation, layer.cell)
+    kernels.append(Elementwise(after.detail, updated))
+    return gate("output", after) * activated(after, layer.activation, layer.cell)
 
 
 def _integer_cell(
