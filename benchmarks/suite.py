@@ -127,7 +127,8 @@ def run_suite(suite, options):
             cells = (f"{times[n] * 1e3:.4g}" if n in times else "fails" for n in [*peers, "ours"])
             row = f"| {path.stem} | {' | '.join(cells)} | {ratios[-1]:.2f} | {error:.0e} |"
             print(row, flush=True)
-    target = TARGETS.get((suite, options.threads))
+    is_standard = (options.backends, options.through) == (None, "interpreter")
+    target = TARGETS.get((suite, options.threads)) if is_standard else None
     aim = " (target {}x, and {}x for every model)".format(*target) if target else ""
     print(f"\nGeometric mean {geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x{aim}")
 

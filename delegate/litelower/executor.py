@@ -14,7 +14,7 @@ from litelower.delegation_log import log, log_plan
 from litelower.partitioner import Stage
 from litelower.plan import Plan
 from litelower_lowering.backends.base import BufferedRunner, Program
-from litelower_lowering.limits import LIMIT_EXCEEDED
+from litelower_lowering.limits import LARGEST_PLANNED_BYTES, LIMIT_EXCEEDED
 from litelower_lowering.memory import available_memory, check_planned_memory
 from litelower_lowering.runtime import Runner, Runtime
 from litelower_lowering.steps import Graph
@@ -39,7 +39,9 @@ class Executor:
         if precision not in PRECISIONS:
             raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
         plan.raise_for_errors()
-        if errors := check_planned_memory(plan.entries.values(), available_memory()):
+        available = available_memory() or LARGEST_PLANNED_BYTES  # the plan is within that limit
+        is_scarce = available < LARGEST_PLANNED_BYTES
+        if is_scarce and (errors := check_planned_memory(plan.entries.values(), available)):
             raise ModelError(errors)
         self.plan = plan
         self.runtime = replace(

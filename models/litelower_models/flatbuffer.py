@@ -61,6 +61,16 @@ class Table:
         offset = self._offsets[field]
         return unpack_from(code, self._view, self.position + offset)[0] if offset else default
 
+    def content(self) -> bytes:
+        """Its layout and its own bytes. Tables of scalars with equal content are equal."""
+        vtable = self.position - _I32(self._view, self.position)[0]
+        layout_size, size = unpack_from("<HH", self._view, vtable)
+        end = self.position + max(size, max(self._offsets) + 1)
+        self._file.spend((layout_size + size) // 16)
+        return (
+            bytes(self._view[vtable : vtable + layout_size]) + self._view[self.position + 4 : end]
+        )
+
     def target(self, field: int) -> int:
         """Where a table, vector or string field points, or 0 when it is absent."""
         offset = self._offsets[field]

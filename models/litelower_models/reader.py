@@ -119,6 +119,7 @@ class _Reader:
     def __init__(self, view: memoryview) -> None:
         self._view = view
         self._file = Flatbuffer(view)
+        self._plain_options: dict[tuple[str, bytes], dict[str, object]] = {}
         self._root = self._file.root()
         check_node_count(sum(graph.length(3) for graph in self._root.tables(2)))
         self._buffers = [self._buffer(table) for table in self._root.tables(4)]
@@ -221,11 +222,17 @@ class _Reader:
         if name is None:
             return Options(f"unknown table {kind}")
         try:
+            key = name, Table(self._file, position).content()
+            if (known := self._plain_options.get(key)) is not None:
+                return Options(name, dict(known))
             options = schema.read_options(name, self._view, position)
-        except (struct.error, ValueError, TypeError, IndexError, OverflowError):
+        except (DamagedError, struct.error, ValueError, TypeError, IndexError, OverflowError):
             # Left to validation, as a node may never need its options.
             return Options(f"unreadable {name}")
-        self._file.spend(sum(len(v) for v in options.fields.values() if isinstance(v, tuple | str)))
+        lengths = [len(v) for v in options.fields.values() if isinstance(v, tuple | str)]
+        self._file.spend(sum(lengths))
+        if not lengths:  # most nodes repeat a few tables, and the generated reader is slow
+            self._plain_options[key] = dict(options.fields)
         return options
 
 

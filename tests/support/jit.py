@@ -13,10 +13,14 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from llvmlite import binding
 
 from litelower_lowering.backends.base import BufferedRunner
 from litelower_lowering.backends.jit import compiler, native, program, schedule, targets
 from litelower_lowering.backends.jit.views import Buffer
+
+binding.initialize_all_targets()  # the product loads only the host's
+binding.initialize_all_asmprinters()
 
 NAMES = [target.name for target in targets.TARGETS]
 ARM_TRIPLE = "aarch64-unknown-linux-gnu"

@@ -71,8 +71,8 @@ def _machine(target: Target, triple: str | None = None) -> Any:
 
 @remembered
 def _initialise() -> None:
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
 
 
 @remembered

@@ -74,6 +74,8 @@ class Expr:
 
     def nodes(self) -> list[Expr]:
         """Every node once, each after its arguments."""
+        if not self.args:
+            return [self]
         if self._nodes is None:
             below = (node for arg in self.args for node in arg.nodes())
             self._nodes = list(dict.fromkeys(below))

@@ -73,6 +73,10 @@ def group(items: Sequence[Item], target: Target) -> list[Item | Chain]:
         return is_private and writers[buffer] == 1
 
     @cache
+    def weight_bytes(kernel: Kernel) -> int:
+        return sum(v.buffer.nbytes for v in kernel.inputs() if v.buffer.kind == "constant")
+
+    @cache
     def streams(position: int) -> bool:
         writer, *readers = kernels_in(items[position : position + _MOST_KERNELS])
         uses = ((k, v) for k in readers for v in k.reads() if v.buffer is writer.out.buffer)
@@ -86,7 +90,7 @@ def group(items: Sequence[Item], target: Target) -> list[Item | Chain]:
         for end, kernel in enumerate(items[start : start + _MOST_KERNELS], start + 1):
             if not isinstance(kernel, Kernel):
                 break
-            weights += sum(v.buffer.nbytes for v in kernel.inputs() if v.buffer.kind == "constant")
+            weights += weight_bytes(kernel)
             if weights > target.cache_bytes // 2:  # every strip reads them all
                 break
             is_whole = closes_at < end and saved > strip_bytes(target)
@@ -143,16 +147,21 @@ class Chain:
             buffer: Buffer(int((high - low).max()), buffer.storage, slack=buffer.slack)
             for buffer, (low, high) in extents.items()
         }
+        bounds = {buffer: (low.tolist(), high.tolist()) for buffer, (low, high) in extents.items()}
+        rows = [
+            list(zip(a.tolist(), b.tolist(), strict=True))
+            for a, b in zip(starts, stops, strict=True)
+        ]
+        columns = [(0, kernel.columns()) for kernel in self.kernels]
         for strip in range(count):
-            windows = {b: (small[b], int(low[strip])) for b, (low, _) in extents.items()}
-            for buffer, (low, high) in extents.items() if strip else ():
+            windows = {b: (small[b], low[strip]) for b, (low, _) in bounds.items()}
+            for buffer, (low, high) in bounds.items() if strip else ():
                 moved, kept = low[strip] - low[strip - 1], high[strip - 1] - low[strip]
                 if moved and kept > 0:
-                    yield Slide(small[buffer], int(moved), int(kept))
-            for kernel, start, end in zip(self.kernels, starts, stops, strict=True):
-                if start[strip] < end[strip]:
-                    rows = int(start[strip]), int(end[strip])
-                    yield Call(kernel, rows, (0, kernel.columns()), windows)
+                    yield Slide(small[buffer], moved, kept)
+            for kernel, own_rows, own_columns in zip(self.kernels, rows, columns, strict=True):
+                if own_rows[strip][0] < own_rows[strip][1]:
+                    yield Call(kernel, own_rows[strip], own_columns, windows)
 
     def _plan(
         self, cuts: Array

@@ -89,8 +89,10 @@ class View(NamedTuple):
         return sorted(range(len(spans)), key=lambda axis: -spans[axis])
 
     def permute(self, axes: Sequence[int]) -> View:
-        shape, strides = (tuple(each[axis] for axis in axes) for each in (self.shape, self.strides))
-        return View(self.buffer, shape, strides, self.offset)
+        buffer, shape, strides, offset = self
+        return View(
+            buffer, tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]), offset
+        )
 
     def slice(self, axis: int, start: int, count: int, step: int = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
@@ -125,6 +127,11 @@ class View(NamedTuple):
         """The same elements in row-major order, if strides can express that."""
         if shape == self.shape:
             return self
+        if [n for n in shape if n > 1] == [n for n in self.shape if n > 1]:
+            strides = (s for n, s in zip(self.shape, self.strides, strict=True) if n > 1)
+            return self._replace(
+                shape=shape, strides=tuple(next(strides) if n > 1 else 0 for n in shape)
+            )
         return rebase(dense(self.buffer, shape), dense(self.buffer, self.shape), self)
 
 
@@ -198,6 +205,8 @@ def rebase(view: View, old: View, new: View) -> View | None:
     """
     if view.strides == old.strides and view.shape == old.shape and view.offset == old.offset:
         return new
+    if new.strides == old.strides:
+        return View(new.buffer, view.shape, view.strides, view.offset + new.offset - old.offset)
     order = old.order()
     old, new = merge_axes([old.permute(order), new.permute(order)], 0, len(order))
     digits = [

@@ -65,9 +65,19 @@ def choose_tile(
         )
 
     def candidates() -> Iterator[Tile]:
-        for fold, is_scattered in product(folds, (False, True)[: 1 + (may_scatter and lines > 1)]):
+        is_narrow = channels < 8 * target.lanes  # otherwise few lanes are idle without folding
+        for fold, is_scattered in product(
+            folds if is_narrow else [1], (False, True)[: 1 + (may_scatter and lines > 1)]
+        ):
             extent = lines * length if is_scattered else length
-            for vectors in range(1, min(-(-channels * fold // target.lanes), _MOST_VECTORS) + 1):
+            for vectors in range(
+                1,
+                min(
+                    -(-channels * fold // target.lanes),
+                    _MOST_VECTORS if extent < 4 else _MOST_VECTORS // 2,
+                )
+                + 1,
+            ):
                 wide = vectors + extra_vectors
                 room = (target.registers - wide - 1 - has_separate_add) // wide
                 # A single row uses each weight once, so weights need no registers.

@@ -69,7 +69,7 @@ def lower(step: Step) -> Emit | Refusal:
     try:
         for value in (*step.operands, *step.outputs):
             if not value.is_constant:
-                require(not value.dynamic, f"the shape of tensor {value.index} is not fixed")
+                require(not value.dynamic, "it takes tensors whose shapes are fixed")
                 require(value.type in _TYPES or value.type in takes, f"it takes no {value.type}")
             require(0 not in value.shape or "empty" in takes, "it takes no empty tensors here")
             require(value.size <= _MOST_ELEMENTS, "it takes tensors below 2^31 elements")

@@ -122,7 +122,9 @@ def _convolution(step: Step, op: Conv) -> Emit:
 
     def emit(b: Lowering) -> None:
         depth = weights.size // channels.size
-        uses = output.size * depth // data.size
+        # In floats, Winograd's method saves more than quantizing the activations would.
+        is_winograds = window.span == window.size == (3, 3) and max(*window.strides, groups) == 1
+        uses = 0 if is_winograds else output.size * depth // data.size
         is_odd_group = groups > 1 and data.shape[-1] // groups % 2 and op.arithmetic == "float"
         arithmetic = Arithmetic(b, step, op, depth, uses, in_floats=bool(is_odd_group))
         view, pending = b.padded(data)
