@@ -7,6 +7,7 @@ import pytest
 
 import litelower
 from litelower_lowering.backends.jit import compiler, native, strips
+from litelower_lowering.backends.jit.kernels import byte_contraction
 from support import jit, oracle
 from support.networks import Network, assert_right, random_network
 from support.tangles import random_tangle
@@ -121,12 +122,29 @@ def test_winograd_keeps_the_tolerance(size, channels):
     assert_right(model, net.data() + np.float32(1), "jit")
 
 
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_byte_contractions_equal_those_on_16_bits(seed, monkeypatch):
+    net = Network(seed, KINDS[1 + seed % 2], (1 + seed % 2, 7, 5 + seed % 7, 8 * (3 + seed % 4)))
+    x = net.conv(net.input, 31 + seed, net.pick(1, 3, 5), 2, net.pick(1, 2))
+    model, data = net.finish(x, net.conv(x, 16 + 3 * seed)), net.data()
+    results = []
+    for quads in (0, 1, 2):
+        monkeypatch.setattr(byte_contraction, "best_quads", lambda *_, quads=quads: quads)
+        with jit.on_target("avx2"), jit.guard_pages("end" if seed % 3 else "start"):
+            results.append(litelower.load(model, ["jit"], fallback=False)(data))
+    np.testing.assert_equal(results[1:], results[:1] * 2)
+
+
 @pytest.mark.parametrize("kind", ["int8", "uint8"])
-@pytest.mark.parametrize(("rows", "depth", "channels"), [(1, 16, 16), (7, 61, 23), (9, 200, 104)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "channels"), [(1, 16, 16), (11, 300, 47), (7, 61, 23), (9, 200, 104)]
+)
 def test_a_few_large_weights_among_small_ones_stay_exact(rows, depth, channels, kind):
     rng, limits, b = np.random.default_rng(depth), np.iinfo(kind), litelower.Builder()
     point = 3 if kind == "uint8" else 0
-    weights = (point + rng.integers(-20, 21, (channels, depth))).clip(limits.min)
+    weights = (point + rng.normal(0, 10 + 25 * (rows > 10), (channels, depth)).round()).clip(
+        limits.min, 127
+    )
     if depth > 16:  # whole steps of the largest weights, on inputs that are the largest too
         weights[0, 8:16], weights[-1, -3:] = limits.max, max(limits.min, -127)
     inputs = [
@@ -139,7 +157,7 @@ def test_a_few_large_weights_among_small_ones_stay_exact(rows, depth, channels, 
     data = rng.choice([limits.min, limits.max, limits.max], (rows, depth)).astype(kind)
     with jit.image_for(jit.named("avx2")) as images:
         litelower.load(b.model, ["jit"])
-    assert "SmallWeights" in (type(kernel).__name__ for kernel in images[0].names)
+    assert "ByteContraction" in (type(kernel).__name__ for kernel in images[0].names)
     with jit.on_target("avx2"), jit.guard_pages("end"):
         assert_right(b.model, data, "jit")
 

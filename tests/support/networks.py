@@ -46,8 +46,9 @@ class Network:
 
     def weights(self, x, shape, axis):
         count, b = shape[axis], self.b
-        steps = self.rng.integers(-127, 128, shape)
-        unit = 1 / 70 / np.sqrt(steps.size / count)
+        spread = self.pick(12, 30, 100)  # on AVX2, each gets another kernel
+        steps = self.rng.normal(0, spread, shape).round().clip(-127, 127).astype(int)
+        unit = 1 / spread / np.sqrt(steps.size / count)
         bias = self.rng.normal(0, 0.3, count)
         if self.kind == "float32":
             return b.constant(steps * unit, "float32"), b.constant(bias, "float32")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -72,17 +72,20 @@ class Contraction(Kernel):
         self.tile = self.choose_tile(target, pixels)
         self.tiles = (*[1] * (len(pixels) - 1), self.tile.rows)
         if isinstance(weights, Filter):
-            run = self.packed_run()
-            buffer.slack = max(buffer.slack, -run % (self.tile.fold * 4 // buffer.item_bytes))
-            is_streamed = math.prod(pixels) <= 2 * self.tile.rows <= 8
-            key = buffer.storage, buffer.zero, run, self.tile, is_streamed
-            if key not in weights.packings:
-                layout, packed = pack(weights, buffer, run, self.tile, target.lanes, is_streamed)
-                weights.packings[key] = layout, constant_view(packed)
-            self.layout, self.weights = weights.packings[key]
-            self.is_weights_outer = (
-                self.weights.buffer.nbytes > target.cache_bytes // 8 or self.rows() < 4
-            )
+            self.pack(target, weights)
+
+    def pack(self, target: Target, weights: Filter) -> None:
+        run, buffer = self.packed_run(), self.source.buffer
+        buffer.slack = max(buffer.slack, -run % (self.tile.fold * 4 // buffer.item_bytes))
+        is_streamed = math.prod(self.out.shape[:-2]) <= 2 * self.tile.rows <= 8
+        key = buffer.storage, buffer.zero, run, self.tile, is_streamed
+        if key not in weights.packings:
+            layout, packed = pack(weights, buffer, run, self.tile, target.lanes, is_streamed)
+            weights.packings[key] = layout, constant_view(packed)
+        self.layout, self.weights = weights.packings[key]
+        self.is_weights_outer = (
+            self.weights.buffer.nbytes > target.cache_bytes // 8 or self.rows() < 4
+        )
 
     def packed_run(self) -> int:
         """How many weights each channel has for one run of neighbouring inputs."""
@@ -245,8 +248,7 @@ class Contraction(Kernel):
     ) -> list[Vec]:
         """Add a tile's products to `sums`. `column` is its group and its block of channels."""
         code, source, fold, group = frame.code, self.source, self.tile.fold, column[0]
-        *runs, run = source.shape[len(self.out.shape) - 1 :]
-        storage = source.buffer.storage
+        run, storage = source.shape[-1], source.buffer.storage
         advance = fold * 4 // source.buffer.item_bytes
         steps, lanes = -(-run // advance), sums[0].lanes
 
@@ -268,21 +270,28 @@ class Contraction(Kernel):
         unroll = steps if steps <= 2 * most else floor_power_of_two(most)
         if len(sums) == len(pixels) > 6:  # LLVM spills the sums of a tall tile that is unrolled
             unroll = 1
-        with ExitStack() as stack:
-            loops, before = [], Index()
-            for extent in runs:
-                loops.append(stack.enter_context(code.loop(0, extent, 1, sums)))
-                sums, before = loops[-1].carried, before * extent + loops[-1].index
-            at = [loop.index for loop in loops]
+        with self.each_run(frame, sums) as (at, before, sums):
             with code.loop(0, steps - steps % unroll, unroll, sums) as inner:
                 for i in range(unroll):
                     inner.carried = accumulate(inner.carried, at, before, inner.index + i)
-            sums = inner.carried
+            sums[:] = inner.carried
             for step in range(steps - steps % unroll, steps):
-                sums = accumulate(sums, at, before, Index(None, step))
+                sums[:] = accumulate(sums, at, before, Index(None, step))
+        return sums
+
+    @contextmanager
+    def each_run(
+        self, frame: Frame, sums: list[Vec]
+    ) -> Iterator[tuple[list[Index], Index, list[Vec]]]:
+        """Loop over the runs of inputs, giving each one's coordinates, number and sums."""
+        with ExitStack() as stack:
+            loops, number = [], Index()
+            for extent in self.source.shape[len(self.out.shape) - 1 : -1]:
+                loops.append(stack.enter_context(frame.code.loop(0, extent, 1, sums)))
+                sums, number = loops[-1].carried, number * extent + loops[-1].index
+            yield [loop.index for loop in loops], number, sums
             for loop in loops:
                 loop.carried = sums
-        return sums
 
 
 def _stretches(firsts: Sequence[Index], per_vector: int, most: int) -> Iterator[tuple[int, int]]:

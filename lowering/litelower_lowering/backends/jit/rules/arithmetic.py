@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from litelower_lowering.backends.jit.expressions import Expr, constant, load, produced
-from litelower_lowering.backends.jit.kernels import contraction, small_weights
+from litelower_lowering.backends.jit.kernels import byte_contraction, contraction
 from litelower_lowering.backends.jit.kernels.base import Kernel
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
 from litelower_lowering.backends.jit.kernels.packing import Filter
@@ -74,13 +74,14 @@ class Arithmetic:
             self.storage = "bfloat16" if is_paired and not self._is_unscaled else "float32"
 
     def dense_kernel(self, arrange: Callable[[Array], Array]) -> Callable[..., Kernel]:
-        """The kernel for sums over one run of inputs. It may need another `storage`."""
+        """The kernel for one group of channels. It may need another `storage`."""
         if self._data.type in ("int8", "uint8"):
             values, point = self.values()
             matrix = arrange(values()).reshape(self._step.output.shape[-1], -1)
-            if quads := small_weights.best_quads(self._b.target, matrix, point):
+            pixels = self._step.output.size // len(matrix)
+            if quads := byte_contraction.best_quads(self._b.target, matrix, point, pixels):
                 self.storage = "uint8"
-                return partial(small_weights.SmallWeights, quads=quads)
+                return partial(byte_contraction.ByteContraction, quads=quads)
         return contraction.Contraction
 
     def source(self, view: View, widths: Widths = (), *, shared_axes: int = 1) -> View:

@@ -138,7 +138,8 @@ def _convolution(step: Step, op: Conv) -> Emit:
             for p, q in zip(own, pending or ((0, 0),) * len(own), strict=True)
         )
         is_pointwise = max(*window.size, *window.strides) == 1
-        kernel = arithmetic.dense_kernel(arrange) if max(*window.size, groups) == 1 else Contraction
+        has_long_runs = max(window.size) == 1 or (data.shape[-1] % 8 == 0 and not is_winograds)
+        kernel = arithmetic.dense_kernel(arrange) if has_long_runs and groups == 1 else Contraction
         image = arithmetic.source(view, widths, shared_axes=1 if is_pointwise else data.rank - 1)
         source = _patches(
             image, output.shape[1:-1], window.strides, window.size, window.dilation, groups

@@ -1,0 +1,176 @@
+"""A quicker contraction of bytes for AVX2, on weights that `byte_steps` has made safe."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+
+import numpy as np
+
+from litelower_lowering.backends.jit.frame import Frame
+from litelower_lowering.backends.jit.ir import Index, Vec
+from litelower_lowering.backends.jit.kernels import byte_steps
+from litelower_lowering.backends.jit.kernels.base import balanced, constant_view
+from litelower_lowering.backends.jit.kernels.byte_steps import LANES, VECTORS, WIDTH
+from litelower_lowering.backends.jit.kernels.contraction import Contraction
+from litelower_lowering.backends.jit.kernels.packing import Filter, aligned_zeros
+from litelower_lowering.backends.jit.kernels.tiling import Tile
+from litelower_lowering.backends.jit.targets import Target
+from litelower_lowering.backends.jit.views import View
+from litelower_models.graph import Array
+
+# By the quads in a step: the rows of a tile, and how much quicker than vpmaddwd a step is. Only a
+# step of one quad has flips.
+_ROWS, _GAINS = {1: 5, 2: 4}, {1: 1.19, 2: 1.42}
+_SETUP_DEPTH = 4  # what looking for extra steps costs, in inputs
+_SAMPLED_BLOCKS, _SAMPLED_DEPTH = 2, 512
+
+
+def best_quads(target: Target, weights: Array, zero_point: int, pixels: int) -> int:
+    """For int8 weights of [channels, depth], judged by a sample. 0 where it does not pay."""
+    blocks, depth = len(weights) // WIDTH, weights.shape[1]
+    if not target.has_separate_add or not blocks:
+        return 0
+    sample = weights[: blocks * WIDTH].reshape(blocks, WIDTH, -1)[:: -(-blocks // _SAMPLED_BLOCKS)]
+    sample = sample.reshape(-1, 1, depth)[..., :_SAMPLED_DEPTH]
+    costs = {0: float(depth)}
+    for quads in (1, 2) if pixels >= _ROWS[2] else (2,):  # few pixels do not repay reading flips
+        steps = byte_steps.in_steps(sample, zero_point, quads)
+        if quads == 1:
+            byte_steps.flip(steps)
+        extra = byte_steps.is_too_large(steps).reshape(-1, WIDTH, steps.shape[1]).any(axis=1).mean()
+        costs[quads] = (depth + -depth % (4 * quads)) * (1 + extra) / _GAINS[quads] + _SETUP_DEPTH
+    return min(costs, key=costs.__getitem__)
+
+
+@dataclass(eq=False)
+class ByteContraction(Contraction):
+    """For one group."""
+
+    quads: int = field(kw_only=True)
+    flips: View | None = field(default=None, init=False)  # a mask for each block and step
+    # For each block, where its extra steps begin. Each has a vector's room for its place in
+    # the source and its number, and then its weights.
+    extras: View | None = field(default=None, init=False)
+
+    def inputs(self) -> list[View]:
+        return [*super().inputs(), *filter(None, (self.flips, self.extras))]
+
+    def parameters(self) -> Hashable:
+        return super().parameters(), self.quads, self.extras is None
+
+    def packed_run(self) -> int:
+        return self.source.shape[-1] + -self.source.shape[-1] % (4 * self.quads)
+
+    def choose_tile(self, target: Target, pixels: Sequence[int]) -> Tile:
+        rows = balanced(pixels[-1], _ROWS[self.quads])
+        if len(pixels) > 1 and (rows < 4 or -pixels[-1] % rows > pixels[-1] // 16):
+            return Tile(balanced(math.prod(pixels), _ROWS[self.quads]), VECTORS, 1, True)
+        return Tile(rows, VECTORS, 1, False)
+
+    def pack(self, target: Target, weights: Filter) -> None:
+        channels, run, buffer = self.out.shape[-1], self.source.shape[-1], self.source.buffer
+        # A channel that two vectors share may be flipped in only one, so it is there twice.
+        starts = np.arange(0, channels, LANES).clip(max=channels - LANES)
+        order = (starts[:, None] + np.arange(LANES)).ravel() if channels % LANES else slice(None)
+        values = weights.values().reshape(channels, -1, run)[order]
+        steps = byte_steps.in_steps(values, weights.zero_point, self.quads)
+
+        def totals() -> Array:
+            return np.asarray(steps.reshape(len(steps), -1).sum(axis=1, dtype=np.int32), np.int64)
+
+        given = totals()
+        bias = -buffer.zero * given
+        if self.quads == 1:
+            flips = byte_steps.flip(steps).view(np.uint16)  # both pairs of a lane at once
+            masks = aligned_zeros(4 * flips.size).view(np.uint16)
+            masks[:] = np.ascontiguousarray(flips.swapaxes(1, 2)).view(np.uint8).ravel()
+            masks *= 0xFF00
+            self.flips = constant_view(masks)
+            bias += 255 * (given - totals()) // 2
+        self.extras = self._pack_extras(steps)
+        bias += buffer.zero * totals()  # which packing takes away again
+        bias = bias[: len(values)] + (0 if weights.bias is None else weights.bias[0][order])
+        buffer.slack = max(buffer.slack, self.packed_run() - run)
+        super().pack(target, Filter(lambda: steps[None, : len(values)].astype(np.int8), bias[None]))
+
+    def _pack_extras(self, steps: Array) -> View | None:
+        if not (found := list(byte_steps.cut_off(steps))):
+            return None
+        blocks, numbers, parts = map(np.concatenate, zip(*found, strict=True))
+        order, entry_words = np.argsort(blocks, kind="stable"), LANES + self.quads * WIDTH
+        firsts = np.searchsorted(blocks[order], np.arange(len(steps) // WIDTH + 1))
+        head = firsts.size + -firsts.size % LANES
+        packed = aligned_zeros(4 * (head + order.size * entry_words)).view(np.int32)
+        packed[: firsts.size] = head + firsts * entry_words
+        entries, first_axis = packed[head:].reshape(-1, entry_words), len(self.out.shape) - 1
+        counts = (*self.source.shape[first_axis:-1], self.packed_run() // (4 * self.quads))
+        strides = (*self.source.strides[first_axis:-1], 4 * self.quads)
+        entries[:, 0] = np.dot(strides, np.unravel_index(numbers[order], counts))
+        entries[:, 1] = numbers[order]
+        words = parts[order].astype(np.int8).view(np.int32)
+        entries[:, LANES:] = words.swapaxes(1, 2).reshape(order.size, -1)
+        return constant_view(packed)
+
+    def emit_sums(
+        self,
+        frame: Frame,
+        pixels: Sequence[Sequence[Index]],
+        column: tuple[Index, Index],
+        sums: list[Vec],
+        factors: Callable[[Index], Iterator[Vec]],
+    ) -> list[Vec]:
+        code, extras, flips, quads = frame.code, self.extras, self.flips, range(self.quads)
+        vectors, steps = range(len(sums) // len(pixels)), self.packed_run() // (4 * self.quads)
+        per_block = steps * math.prod(self.source.shape[len(self.out.shape) - 1 : -1])
+
+        def vector(view: View, at: Index) -> Vec:
+            return code.load(frame.address(view, [at]), "i8", 4 * LANES)
+
+        def add_step(
+            sums: list[Vec],
+            at: Sequence[Index],
+            start: Index,
+            step: Index,
+            weights: Sequence[Sequence[Vec]],
+        ) -> list[Vec]:
+            updated: list[Vec] = []
+            mask = flips and vector(flips, (column[1] * per_block + step) * LANES)
+            for pixel in pixels:
+                places = (
+                    frame.address(self.source, [*pixel, Index(), *at], start + 4 * q) for q in quads
+                )
+                inputs = [code.load(place, "i32").repeat(LANES).bits_as("i8") for place in places]
+                inputs = [inputs[0].binary("xor", mask)] if mask else inputs
+                for number in vectors:
+                    pairs = ((inputs[quad], weights[quad][number]) for quad in quads)
+                    products = (code.call("llvm.x86.avx2.pmadd.ub.sw", p, "i16", 16) for p in pairs)
+                    short = reduce(Vec.__add__, products)
+                    wide = code.call("llvm.x86.avx2.pmadd.wd", [short, short.like(1)], "i32", LANES)
+                    updated.append(sums[len(updated)] + wide)
+            return updated
+
+        with self.each_run(frame, sums) as (at, run, sums), code.loop(0, steps, 1, sums) as loop:
+            step = run * steps + loop.index
+            weights = [list(factors(step * self.quads + quad)) for quad in quads]
+            loop.carried = add_step(loop.carried, at, loop.index * (4 * self.quads), step, weights)
+            sums[:] = loop.carried
+        if extras is None:
+            return sums
+
+        def number(at: Index) -> Vec:
+            return code.load(frame.address(extras, [at]), "i32").resize("i64")
+
+        start, stop = number(column[1]), number(column[1] + 1)
+        with code.when(start.compare("slt", stop), sums) as result:
+            with code.loop(start, stop, LANES + self.quads * WIDTH, result) as extra:
+                first = extra.index + LANES
+                weights = [
+                    [vector(extras, first + q * WIDTH + v * LANES) for v in vectors] for q in quads
+                ]
+                place, step = (Index(number(extra.index + word)) for word in (0, 1))
+                extra.carried = add_step(extra.carried, (), place, step, weights)
+            result[:] = extra.carried
+        return result
