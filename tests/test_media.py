@@ -200,7 +200,15 @@ def test_label_files_as_people_save_them(content):
 
 def test_labels_that_only_look_indexed():
     assert parse_labels(b"5 euro\n10 euro\n", 2) == {0: "5 euro", 1: "10 euro"}
+    assert parse_labels(b"1.0 l\n2.0 l\n", 2) == {0: "1.0 l", 1: "2.0 l"}
     assert parse_labels(b"1\n0\n", 2) == {0: "1", 1: "0"}
+
+
+@pytest.mark.parametrize(
+    "content", [b"id,name\n0.0,ant\n1.0,bee\n", b"0.0\tant\n1.0\tbee\n", b"bee,1.0\nant,0.0\n"]
+)
+def test_label_indices_written_as_floats(content):
+    assert parse_labels(content, 2) == {0: "ant", 1: "bee"}
 
 
 def test_labels_with_gaps():

@@ -10,8 +10,11 @@ from collections.abc import Sequence
 import charset_normalizer
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # what editors, PowerShell and spreadsheets write
-_INDEX_FIRST = re.compile(r"""\{?["']?(?P<index>\d+)["']?(\s*[,;:\t|]|[.)]?\s)\s*(?P<name>.*)""")
-_INDEX_LAST = re.compile(r"""(?P<name>.*?)\s*[,;:\t]\s*"?(?P<index>\d+)"?""")
+# An index may end in ".0": data frames write a column that way once it has had a gap.
+_INDEX_FIRST = re.compile(
+    r"""\{?["']?(?P<index>\d+)((\.0+)?["']?\s*[,;:\t|]|["']?[.)]?\s)\s*(?P<name>.*)"""
+)
+_INDEX_LAST = re.compile(r"""(?P<name>.*?)\s*[,;:\t]\s*"?(?P<index>\d+)(\.0+)?"?""")
 
 
 def parse_labels(content: bytes, classes: int | None = None) -> dict[int, str]:
