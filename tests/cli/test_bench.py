@@ -37,6 +37,18 @@ def test_a_profile_names_the_files_own_nodes(model, backend, groups):
     assert "GOP/s" in litelower(*arguments).stdout
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_convolutions_that_share_kernels_are_counted_once(tmp_path, threads):
+    net = Network(0, "float32", (1, 32, 32, 16))
+    net.finish(net.conv(net.conv(net.conv(net.input, 16, 3), 16, 3), 16, 3))
+    path = tmp_path / "winograd.tflite"
+    path.write_bytes(net.b.build())
+    arguments = ("--profile", "--seconds", "0", "--backends", "jit", "--threads", str(threads))
+    entries = json.loads(litelower("bench", path, *arguments, "--format", "json").stdout)["profile"]
+    assert [index for entry in entries for _, index in entry["nodes"]] == [0, 1, 2]
+    assert sum(entry["operations"] for entry in entries) == 3 * 2 * 32 * 32 * 16 * 16 * 9
+
+
 def test_html_needs_a_profile(model):
     assert litelower("bench", model, "--format", "html").exit_code == 2
     assert (

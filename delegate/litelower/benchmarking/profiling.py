@@ -95,13 +95,17 @@ def _pieces(stage: Stage) -> list[Stage]:
 def _entries(
     times: dict[tuple[NodeKey, ...], float], steps: dict[NodeKey, list[Step]], backend: str
 ) -> Iterator[ProfileEntry]:
-    # The kernels that pad or transform for one convolution count as that convolution.
+    # A convolution can be spread over kernels that pad or transform for it, some of them shared
+    # with its neighbours. It belongs to the last, so that its operations are counted once.
+    home = {node: piece for piece in times for node in piece if count_operations(steps[node][0])}
+    homes = set(home.values())
     groups: defaultdict[tuple[NodeKey, ...], list[tuple[NodeKey, ...]]] = defaultdict(list)
-    for nodes in times:
-        heavy = tuple(node for node in nodes if count_operations(steps[node][0]))
-        groups[heavy or nodes].append(nodes)
-    for members in groups.values():
-        nodes = tuple(sorted({node for member in members for node in member}))
+    for piece in times:
+        served = (home[node] for node in piece if node in home)
+        groups[piece if piece in homes else next(served, piece)].append(piece)
+    for group, members in groups.items():
+        touched = {node for member in members for node in member}
+        nodes = tuple(sorted(node for node in touched if home.get(node, group) == group))
         yield ProfileEntry(
             nodes,
             tuple(steps[node][0].name for node in nodes),
