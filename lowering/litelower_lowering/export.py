@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from litelower_lowering.analysis import SUBGRAPH_CALL
-from litelower_lowering.steps import Step
+from litelower_lowering.steps import Consumer, Step
 from litelower_lowering.values import Quant, Value
 from litelower_models import schema, storage
 from litelower_models.calls import called_subgraphs
@@ -29,7 +29,7 @@ from litelower_models.graph import (
 
 
 @dataclass(frozen=True, eq=False)
-class Spec:
+class Spec(Consumer):
     """A node to be written. It refers to values, which get their tensor indices on export."""
 
     op: str
@@ -40,15 +40,6 @@ class Spec:
     custom_options: bytes = b""
     intermediates: tuple[Value, ...] = ()
     version: int = 1
-
-    @property
-    def operands(self) -> list[Value]:
-        return [value for value in self.inputs if value is not None]
-
-    def input(self, position: int = 0) -> Value:
-        value = self.inputs[position]
-        assert value is not None
-        return value
 
     def option(self, field: str, default: Any = 0) -> Any:
         return self.options.fields.get(field, default) if self.options else default

@@ -18,8 +18,25 @@ if TYPE_CHECKING:
 Verdict = Literal["ready", "folded", "dynamic", "foreign", "invalid"]
 
 
+class Consumer:
+    """A node's inputs, of which the optional ones may be absent."""
+
+    inputs: tuple[Value | None, ...]
+
+    @property
+    def operands(self) -> list[Value]:
+        """The inputs that are present."""
+        return [value for value in self.inputs if value is not None]
+
+    def input(self, position: int = 0) -> Value:
+        """An input that is known to be present."""
+        value = self.inputs[position]
+        assert value is not None
+        return value
+
+
 @dataclass(slots=True, eq=False)
-class Step:
+class Step(Consumer):
     """One node in one analysis of a subgraph. It keeps the node's place in the user's file."""
 
     subgraph: int
@@ -49,17 +66,6 @@ class Step:
     @property
     def output(self) -> Value:
         return self.outputs[0]
-
-    @property
-    def operands(self) -> list[Value]:
-        """The inputs that are present."""
-        return [value for value in self.inputs if value is not None]
-
-    def input(self, position: int = 0) -> Value:
-        """An input that is known to be present."""
-        value = self.inputs[position]
-        assert value is not None
-        return value
 
     def locate(self, finding: Diagnostic) -> Diagnostic:
         return replace(

@@ -296,9 +296,6 @@ class Function:
     def store_atomic(self, address: Vec, value: Vec) -> None:
         self._lines.append(f"store atomic {value}, {address} release, align 8")
 
-    def add_atomic(self, address: Vec, amount: int) -> None:
-        self.effect(f"atomicrmw add {address}, i64 {amount} acq_rel", "i64")
-
     def exchange(self, address: Vec, expected: Vec, new: Vec) -> Vec:
         """Atomically store `new` if `expected` is there, and tell whether it was."""
         pair = self.effect(f"cmpxchg {address}, {expected}, {new} acq_rel acquire", "i64")
