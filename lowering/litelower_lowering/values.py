@@ -204,7 +204,7 @@ def _quant(tensor: Tensor, tensors: Sequence[Tensor]) -> Quant | None:
         raise Fault(QUANTIZATION, f"has the scale {highest if lowest >= 0 else lowest:g}")
     if highest == 0 and tensor.data is None:
         return None  # converters write a zero scale on plain integers
-    low, high = _integer_range(tensor.type)
+    low, high = storage.integer_range(tensor.type)
     lowest, highest = _extremes(zero_points)
     if lowest < low or highest > high:
         point = lowest if lowest < low else highest
@@ -223,12 +223,6 @@ def _extremes(values: Array) -> tuple[Any, Any]:
     if values.size == 1:
         return values.item(), values.item()
     return values.min().item(), values.max().item()
-
-
-def _integer_range(tensor_type: str) -> tuple[int, int]:
-    bits = 8 * storage.dtype_of(tensor_type).itemsize
-    signed = tensor_type.startswith("int")
-    return (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if signed else (0, 2**bits - 1)
 
 
 def _blockwise(tensor: Tensor, tensors: Sequence[Tensor], fields: dict[str, Any]) -> Quant:

@@ -46,9 +46,19 @@ def dtype_of(tensor_type: str) -> np.dtype[Any]:
     return np.dtype(_CARRIERS.get(tensor_type, tensor_type))
 
 
+def _bits(tensor_type: str) -> int:
+    return _PACKED_BITS.get(tensor_type) or 8 * dtype_of(tensor_type).itemsize
+
+
+@cache
+def integer_range(tensor_type: str) -> tuple[int, int]:
+    """The least and the greatest value of an integer type."""
+    count = 1 << _bits(tensor_type)
+    return (0, count - 1) if tensor_type.startswith("uint") else (-count // 2, count // 2 - 1)
+
+
 def stored_bytes(tensor_type: str, count: int) -> int:
-    bits = _PACKED_BITS.get(tensor_type) or 8 * dtype_of(tensor_type).itemsize
-    return (count * bits + 7) // 8
+    return (count * _bits(tensor_type) + 7) // 8
 
 
 def check_constant(tensor: Tensor) -> None:
