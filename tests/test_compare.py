@@ -7,7 +7,7 @@ import pytest
 
 import litelower
 from litelower.comparison import engines
-from litelower.comparison.errors import difference
+from litelower.tolerances import difference
 from litelower_lowering.export import new_value
 from litelower_models.sample import digit_model
 from support import corpus
@@ -131,8 +131,9 @@ def test_quantizing_activations_on_the_fly_is_no_fault():
     weights = b.constant(100 * np.eye(32, dtype=np.int8)[1:], scale=0.01)  # blind to the outlier
     b.node("FULLY_CONNECTED", [x, weights, None], [b.output([1, 31])], "FullyConnectedOptions")
     result = litelower.compare(b.build(), engines=["litert", "litert-reference"])
-    assert result.outputs[0].relative_rms > 0.05
-    assert result.agree
+    assert result.outputs[0].relative_rms > 0.5
+    assert result.divergence is None
+    assert not result.agree  # no node is at fault, but nothing excuses such outputs
 
 
 def test_two_files():

@@ -13,13 +13,13 @@ from litelower.comparison.engines import (
     backends_of,
     run_engine,
 )
-from litelower.comparison.errors import differences
 from litelower.comparison.files import compare_files
 from litelower.comparison.result import Comparison, Divergence
-from litelower.comparison.search import Judge, first_lone_node, is_quantized, smallest_group
+from litelower.comparison.search import Judge, first_lone_node, smallest_group
 from litelower.inputs import random_inputs
 from litelower.media.samples import Calls, Preprocessing, Samples, find_files
 from litelower.plan import InputShapes, Plan, input_names, resolve_shapes
+from litelower.tolerances import LARGEST_TOLERANCE, differences, is_quantized
 from litelower_lowering.export import export_steps
 from litelower_models.metadata import read_metadata
 from litelower_models.reader import ModelSource, read_model
@@ -135,7 +135,8 @@ def _compare_engines(
         whole = Cut(cutter.steps, model, calls, graph.outputs)
         if judge.agree(whole, *results.values()):
             note = "Each node agrees by itself, and the network amplifies their rounding."
-            return Comparison(judge.engines, True, found, notes=[note])
+            agree = not any(each.beyond(LARGEST_TOLERANCE) for each in found)
+            return Comparison(judge.engines, agree, found, notes=[note])
     cut = cut or smallest_group(cutter, judge)
     if cut is None:
         notes.append(

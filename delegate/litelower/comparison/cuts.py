@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from litelower.comparison.engines import EngineError, run_engine
+from litelower.float_twin import float_twin
 from litelower.media.encoding import to_real, to_stored
 from litelower.media.samples import Calls
 from litelower_lowering.analysis import Analysis
 from litelower_lowering.export import export_steps
 from litelower_lowering.steps import Graph, Step
 from litelower_lowering.values import Value
-from litelower_models import storage
 from litelower_models.graph import Array, Model
 
 
@@ -70,16 +70,8 @@ class Cutter:
 
 def run_in_floats(cut: Cut) -> Calls | None:
     """What LiteRT's float kernels give on the dequantized tensors, in the cut's output types."""
-    graph, stated = Analysis(cut.model).entry(0), cut.model.subgraphs[0]
-    tensors = list(stated.tensors)
-    for index, value in graph.values.items():
-        if value.quant:
-            tensors[index] = replace(value.tensor, type="float32", quantization=None)
-            if value.tensor.data is not None:
-                tensors[index].data = storage.encode(to_real(value.array, value), "float32")
-    model = replace(
-        cut.model, subgraphs=[replace(stated, tensors=tensors), *cut.model.subgraphs[1:]]
-    )
+    graph = Analysis(cut.model).entry(0)
+    model = float_twin(cut.model, graph.steps)
     calls = [list(map(to_real, call, graph.inputs)) for call in cut.calls]
     try:
         results = run_engine("litert-reference", model, calls)

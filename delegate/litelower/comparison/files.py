@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 
 from litelower.comparison.cuts import Cutter
 from litelower.comparison.engines import run_engine
-from litelower.comparison.errors import Difference, difference
 from litelower.comparison.result import Comparison, Divergence
-from litelower.comparison.search import FLOAT_TOLERANCE, Judge
+from litelower.comparison.search import Judge
 from litelower.media.encoding import to_real, to_stored
 from litelower.media.samples import Calls
 from litelower.plan import Plan
+from litelower.tolerances import FLOAT_TOLERANCE, Difference, difference
 from litelower_lowering.values import Value
 from litelower_models.diagnostics import brackets
 

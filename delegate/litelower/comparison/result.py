@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from litelower.comparison.cuts import Cut
-from litelower.comparison.errors import Difference
 from litelower.media.arrays import write_arrays
+from litelower.tolerances import Difference
 from litelower_models.files import write_atomically
 from litelower_models.writer import write_model
 

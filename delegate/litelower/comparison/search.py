@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,29 +10,21 @@ from dataclasses import dataclass
 
 from litelower.comparison.cuts import Cut, Cutter, run_in_floats
 from litelower.comparison.engines import EXACT, EngineError, run_engine
-from litelower.comparison.errors import Difference, differences
+from litelower.float_twin import is_dynamic_range
 from litelower.media.samples import Calls
+from litelower.tolerances import (
+    FLOAT_TOLERANCE,
+    QUANTIZED_TOLERANCE,
+    Difference,
+    allowance,
+    differences,
+    is_quantized,
+)
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Value
 
-FLOAT_TOLERANCE = 1e-3  # relative RMS
-# LiteRT's own paths differ by about 1e-2 on one node that quantizes its activations on the fly,
-# and by 3% or more on a whole quantized network.
-_QUANTIZED_TOLERANCE = 5e-2
 _MOST_NODES_TO_THIN = 24
 FLOAT_ARITHMETIC = "float arithmetic"  # the referee that is no engine
-
-
-def is_quantized(steps: Sequence[Step]) -> bool:
-    """Whether any of them rounds to quantization steps, here or in the subgraphs that it calls."""
-    bodies = (graph.steps for step in steps for body in step.bodies for graph in body.walk())
-    return any(
-        value.quant
-        for group in (steps, *bodies)
-        for step in group
-        if step.verdict != "folded"
-        for value in (*step.operands, *step.outputs)
-    )
 
 
 @dataclass(frozen=True)
@@ -40,17 +33,17 @@ class Judge:
     threads: int
     tolerance: float | None  # the user's own bound on relative RMS
 
-    def is_close(self, found: Difference, value: Value, allowance: float = 0) -> bool:
+    def is_close(self, found: Difference, value: Value, least: float = 0) -> bool:
         if self.tolerance is not None:
-            return found.relative_rms <= self.tolerance
+            return not found.beyond(self.tolerance)
         # Each engine that is not exact may be one step from the exact result.
         most_steps = max(1, sum(engine not in EXACT for engine in self.engines))
         if found.steps is not None and found.steps <= most_steps:
             return True
         if value.dtype.kind in "fc" or value.quant:
-            return found.relative_rms <= max(allowance, 0 if value.quant else FLOAT_TOLERANCE)
+            return not found.beyond(max(least, 0 if value.quant else FLOAT_TOLERANCE))
         # Indices and masks flip at near ties, and by any amount.
-        return found.unequal <= max(allowance, FLOAT_TOLERANCE)
+        return found.unequal <= max(least, FLOAT_TOLERANCE)
 
     def run(self, engine: str, cut: Cut, *, unfused: bool = False) -> Calls | None:
         with suppress(EngineError):
@@ -85,20 +78,18 @@ class Judge:
         if len(cut.steps) > 1 or first.bodies:
             paths = ("litert-reference", "litert-builtin", "litert")
             runs = [self.run(path, cut, unfused=True) for path in paths]
-        elif any(value.quant and value.is_constant for value in first.operands) and all(
-            value.dtype.kind == "f" for value in first.outputs
-        ):
+        elif is_dynamic_range(first):
             runs = [run_in_floats(cut), self.run("litert-reference", cut)]
         elif first.state:
             runs = []
         else:
             return [0.0] * len(cut.outputs)
         results = list(filter(None, runs))
-        bounds = [_QUANTIZED_TOLERANCE] * len(cut.outputs)
-        for other in results[1:]:
-            spreads = differences(results[0], other, cut.outputs)
-            bounds = [max(b, 2 * s.relative_rms) for b, s in zip(bounds, spreads, strict=True)]
-        return bounds
+        spreads = [differences(results[0], other, cut.outputs) for other in results[1:]]
+        return [
+            allowance((s[i] for s in spreads), QUANTIZED_TOLERANCE, math.inf)
+            for i in range(len(cut.outputs))
+        ]
 
     def blame(self, cut: Cut) -> tuple[str, str] | None:
         """The engine that an exact third one contradicts, and that third one."""
@@ -117,8 +108,7 @@ class Judge:
 
 def _is_near(cut: Cut, found: Calls | None, expected: Calls) -> bool:
     return found is not None and all(
-        gap.relative_rms <= _QUANTIZED_TOLERANCE
-        for gap in differences(found, expected, cut.outputs)
+        gap.relative_rms <= QUANTIZED_TOLERANCE for gap in differences(found, expected, cut.outputs)
     )
 
 

@@ -11,12 +11,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from litelower.comparison.errors import Difference
 from litelower.converter.checking import check_rewrite, check_translation, raise_for_mismatch
 from litelower.converter.job import TOLERANCES, Calibration, Job, needs_tensorflow, translate
 from litelower.media.samples import Preprocessing
 from litelower.plan import InputShapes, Plan, resolve_shapes
 from litelower.stock import predict_stock
+from litelower.tolerances import Difference
 from litelower_lowering.backends.litert import LITERT_ERRORS, Session
 from litelower_lowering.conversion import Change, rewrite_model
 from litelower_models.files import write_atomically

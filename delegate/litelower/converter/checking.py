@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from litelower.comparison.errors import Difference, difference
 from litelower.converter.job import Translation
 from litelower.executor import Executor
 from litelower.inputs import random_inputs
 from litelower.media.encoding import to_stored
 from litelower.plan import Plan
+from litelower.tolerances import Difference, difference
 from litelower_lowering.conversion import Rewritten
 from litelower_lowering.conversion.editing import copy_model
 from litelower_lowering.export import new_value

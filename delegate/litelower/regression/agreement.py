@@ -7,22 +7,25 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from litelower.comparison.errors import Difference, differences
+from litelower.float_twin import float_twin, is_dynamic_range
 from litelower.inputs import random_inputs
 from litelower.loading import load
-from litelower_lowering.ops.contraction import real_weights
+from litelower.tolerances import (
+    DYNAMIC_RANGE_TOLERANCE,
+    FLOAT_TOLERANCE,
+    NODE_STEPS,
+    NODE_TOLERANCE,
+    Difference,
+    allowance,
+    differences,
+    is_quantized,
+)
 from litelower_lowering.steps import Graph
-from litelower_models import storage
 from litelower_models.graph import Array, Model
 
 REFERENCE = "numpy"
 
 _CALLS = 2  # for a model with state, whose second call shows what the first one stored
-_MOST_STEPS = 1
-_NODE_TOLERANCE = 1e-5  # of the largest magnitude in the tensor
-_GRAPH_TOLERANCE = 1e-3  # relative RMS
-# XNNPACK's own error is the yardstick for dynamic-range nodes, and is itself about 1e-2.
-_YARDSTICK_TOLERANCE = 4e-2
 
 _Calls = Sequence[Sequence[Array]]
 
@@ -81,21 +84,20 @@ class Trial:
         if apart.mismatch:
             return f"differs: {apart.mismatch}"
         running = [step for step in self.graph.all_steps() if step.verdict != "folded"]
-        quantized = [value for step in running for value in step.operands if value.quant]
         is_float = self.graph.outputs[position].dtype.kind in "fc"
         if len(running) > 1:
             # A chain amplifies one quantization step, or one other index, without bound.
-            is_bounded = is_float and not quantized
-            return _beyond(apart.relative_rms, _GRAPH_TOLERANCE) if is_bounded else None
+            is_bounded = is_float and not is_quantized(running)
+            return _beyond(apart, FLOAT_TOLERANCE) if is_bounded else None
         if apart.steps is not None:
-            return f"is {apart.steps} steps away" if apart.steps > _MOST_STEPS else None
+            return f"is {apart.steps} steps away" if apart.steps > NODE_STEPS else None
         if not is_float:
             return f"differs in {apart.unequal:.1%} of its elements"
         problem = self._float_problem(position, apart)
-        if problem is None or not any(value.is_constant for value in quantized):
+        if problem is None or not any(map(is_dynamic_range, running)):
             return problem
         if backend == "xnnpack":
-            return _beyond(apart.relative_rms, _YARDSTICK_TOLERANCE)
+            return _beyond(apart, DYNAMIC_RANGE_TOLERANCE)
         return self._dynamic_range_problem(position, calls)
 
     def _repeat(self, model: Model, *backends: str) -> _Calls:
@@ -108,34 +110,23 @@ class Trial:
     def _float_problem(self, position: int, apart: Difference) -> str | None:
         results = np.stack([call[position] for call in self.calls])
         scale = _largest(results)
-        if apart.largest <= max(_NODE_TOLERANCE, float(np.finfo(results.dtype).eps)) * scale:
+        if apart.largest <= max(NODE_TOLERANCE, float(np.finfo(results.dtype).eps)) * scale:
             return None
         return f"is {apart.largest:.3g} away, on a scale of {scale:.3g}"
 
     def _dynamic_range_problem(self, position: int, calls: _Calls) -> str | None:
         """The error against float arithmetic may be twice that of the established paths."""
-        main = replace(self.model.subgraphs[0], tensors=list(self.model.subgraphs[0].tensors))
-        for index, value in self.graph.values.items():
-            if value.quant and value.is_constant:
-                data = storage.encode(real_weights(value, value.array), "float32")
-                main.tensors[index] = replace(
-                    value.tensor, type="float32", data=data, quantization=None, sparsity=None
-                )
-        exact = self._repeat(
-            replace(self.model, subgraphs=[main, *self.model.subgraphs[1:]], source=None)
-        )
+        exact = self._repeat(float_twin(self.model, self.graph.steps))
         error, *yardsticks = (
-            self._apart(exact, each)[position].relative_rms
+            self._apart(exact, each)[position]
             for each in (calls, self.calls, self._repeat(self.model, "xnnpack"))
         )
-        return _beyond(error, max(2 * max(yardsticks), _NODE_TOLERANCE))
+        return _beyond(error, allowance(yardsticks, NODE_TOLERANCE))
 
 
 def _largest(results: Array) -> float:
     return float(np.abs(results[np.isfinite(results)]).max(initial=0))
 
 
-def _beyond(error: float, allowed: float) -> str | None:
-    return (
-        None if error <= allowed else f"has a relative RMS error of {error:.3g}, over {allowed:.3g}"
-    )
+def _beyond(apart: Difference, tolerance: float) -> str | None:
+    return (problem := apart.beyond(tolerance)) and f"differs: {problem}"

@@ -9,9 +9,9 @@ from rich.text import Text
 
 from litelower.comparison import Comparison, Divergence
 from litelower.comparison.engines import DESCRIPTIONS
-from litelower.comparison.errors import Difference
 from litelower.render.terminal import heading, indented, table
 from litelower.render.words import shortened, spans
+from litelower.tolerances import Difference
 from litelower_models.diagnostics import printable
 
 
