@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import litelower
-from litelower_lowering.backends.host import trial
-from support import oracle, small_models
+from litelower_lowering.backends.host import probe
+from support import children, oracle, small_models
 from support.generators import GENERATORS, cases
 from support.small_models import noise
 
@@ -147,8 +147,11 @@ def test_every_node_that_the_host_lacks_is_named():
     assert not litelower.inspect(b.build()).ok
 
 
-def test_a_trial_that_dies_is_an_answer_and_the_rest_go_on():
-    sound = trial.Trial(small_models.dense(), can_run=True)
-    deadly = ()  # unpacking it ends the process, as a crashing kernel would
-    answers = trial._ask([sound, deadly, sound])
-    assert answers == ["", "LiteRT's kernel crashes or hangs on it"]
+def test_a_probe_that_dies_is_an_answer_and_the_rest_go_on():
+    class Deadly(bytes):
+        def __reduce__(self):  # it becomes a model whose first use ends the process
+            return children.Deadly, ()
+
+    sound = probe.Probe(small_models.dense(), can_run=True)
+    answers = probe.try_models([sound._replace(content=Deadly(b"x")), sound])
+    assert answers == ["LiteRT's kernel crashes on it", ""]

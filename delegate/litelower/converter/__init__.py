@@ -17,8 +17,8 @@ from litelower.media.samples import Preprocessing
 from litelower.plan import InputShapes, Plan, resolve_shapes
 from litelower.stock import predict_stock
 from litelower.tolerances import Difference
-from litelower_lowering.backends.litert import LITERT_ERRORS, Session
 from litelower_lowering.conversion import Change, rewrite_model
+from litelower_lowering.litert.stock import LITERT_ERRORS, Session
 from litelower_models.files import write_atomically
 from litelower_models.graph import Model
 from litelower_models.reader import ModelSource, read_model
@@ -156,7 +156,7 @@ def _summarise(model: Model) -> Summary:
 
 def _stock_refusal(content: bytes) -> str | None:
     try:
-        Session(content, xnnpack=True)
+        Session(content, "xnnpack")
     except LITERT_ERRORS as error:
         return str(error).partition("\n")[0]
     return None

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from litelower_lowering.backends.host import tables
-from litelower_lowering.backends.host.trial import Trial, try_models
+from litelower_lowering.backends.host.probe import Probe, try_models
 from litelower_lowering.backends.host.trust import CUSTOM_KERNELS
-from litelower_lowering.backends.litert import LITERT_ERRORS, Session, host_failure
 from litelower_lowering.export import canonical, export_specs
+from litelower_lowering.litert.stock import LITERT_ERRORS, Kernels, Session, host_failure
 from litelower_lowering.steps import Step
 from litelower_lowering.tape import Task
 from litelower_lowering.values import Value
@@ -24,14 +24,14 @@ NO_KERNEL = Code(
 )
 
 _ATTENTION = "odml.scaled_dot_product_attention"
-_LARGEST_TRIAL_BYTES = 2**28
+_LARGEST_PROBE_BYTES = 2**28
 _STATE_TYPES = ("resource", "variant")
 
 
 def why_not_runnable(steps: Sequence[Step]) -> dict[Step, str]:
     """The nodes that the host lacks, refuses or crashes on, each with the reason."""
     reasons: dict[Step, str] = {}
-    trials: dict[Step, Trial] = {}
+    probes: dict[Step, Probe] = {}
     for step in steps:
         try:
             if tables.is_table_node(step):
@@ -40,19 +40,20 @@ def why_not_runnable(steps: Sequence[Step]) -> dict[Step, str]:
                 raise ValueError(f"LiteRT has no kernel for the custom operator {step.name}")
             else:
                 size = sum(value.nbytes for value in (*_inputs(step), *step.outputs))
-                can_run = size < _LARGEST_TRIAL_BYTES and not any(v.dynamic for v in step.operands)
-                trials[step] = Trial(write_model(_export(step)), can_run, _needs_xnnpack(step))
+                can_run = size < _LARGEST_PROBE_BYTES and not any(v.dynamic for v in step.operands)
+                probes[step] = Probe(write_model(_export(step)), can_run, _kernels(step))
         except ModelError as error:
             reasons[step] = error.diagnostics[0].message
         except ValueError as error:
             reasons[step] = str(error)
-    problems = zip(trials, try_models(list(trials.values())), strict=True)
+    problems = zip(probes, try_models(list(probes.values())), strict=True)
     return reasons | {step: problem for step, problem in problems if problem}
 
 
-def _needs_xnnpack(step: Step) -> bool:
+def _kernels(step: Step) -> Kernels:
     """Stock LiteRT has most float16 arithmetic, and fused attention, only through XNNPACK."""
-    return step.name == _ATTENTION or any(value.type == "float16" for value in step.outputs)
+    is_half = any(value.type == "float16" for value in step.outputs)
+    return "xnnpack" if is_half or step.name == _ATTENTION else "builtin"
 
 
 def foreign_runner(step: Step) -> Task:
@@ -64,7 +65,7 @@ def foreign_runner(step: Step) -> Task:
         nonlocal session
         try:
             # Opened here, as the declared shapes of dynamic inputs may not be accepted.
-            session = session or Session(content, xnnpack=_needs_xnnpack(step), allocate=False)
+            session = session or Session(content, _kernels(step), allocate=False)
             read = [*session.outputs, *(session.inputs[position] for position in variables)]
             results = session.run(dict(zip(session.inputs, arrays, strict=True)), read)
         except LITERT_ERRORS as error:

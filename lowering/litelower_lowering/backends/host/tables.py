@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from litelower_lowering.backends.litert import LITERT_ERRORS, Session, host_failure
+from litelower_lowering.litert.stock import LITERT_ERRORS, Session, host_failure
 from litelower_lowering.runtime import Runner, Runtime
 from litelower_lowering.steps import Step
 from litelower_models.builder import Builder

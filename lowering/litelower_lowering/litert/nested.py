@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from litelower_lowering.backends.base import BufferedRunner, Partition
-from litelower_lowering.backends.litert import LITERT_ERRORS, Session
 from litelower_lowering.evaluation import static_kernel
 from litelower_lowering.export import Spec, export_specs, new_value, reshape
+from litelower_lowering.litert.stock import LITERT_ERRORS, Kernels, Session
 from litelower_lowering.ops.contraction import count_operations
 from litelower_lowering.runtime import Runner, Runtime
 from litelower_lowering.steps import Step
@@ -37,6 +37,7 @@ class NestedProgram:
 
     def __init__(self, partition: Partition[Lowered], runtime: Runtime, *, xnnpack: bool) -> None:
         self._partition, self._runtime, self._xnnpack = partition, runtime, xnnpack
+        self._kernels: Kernels = "xnnpack" if xnnpack else "builtin"
         specs = [spec for lowered in partition.recipes for spec in lowered.specs]
         self._threads = (
             runtime.threads if sum(map(_work, partition.steps)) >= _LEAST_THREADED_WORK else 1
@@ -76,7 +77,7 @@ class NestedProgram:
         return BufferedRunner(inputs, outputs, invoke)
 
     def _open(self) -> tuple[Session, list[Array], list[Array]]:
-        session = Session(self.content, xnnpack=self._xnnpack, threads=self._threads)
+        session = Session(self.content, self._kernels, threads=self._threads)
         for tensor, shape in self._shapes.items():
             if session.shape(tensor) != shape:
                 raise ValueError(f"LiteRT gives the shape {session.shape(tensor)}, not {shape}")

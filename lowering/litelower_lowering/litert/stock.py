@@ -1,14 +1,18 @@
-"""Open a stock LiteRT interpreter on a model that we wrote, and move arrays through it."""
+"""Open stock LiteRT's interpreter, and move arrays through it."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from functools import cache
+from importlib import util
+from types import ModuleType
+from typing import Any, Literal
 
 import numpy as np
 
@@ -26,6 +30,14 @@ HOST_FAILED = Code(
 
 LITERT_ERRORS = (RuntimeError, ValueError)
 
+# LiteRT's default, its optimised kernels without XNNPACK, and its reference kernels.
+Kernels = Literal["xnnpack", "builtin", "reference"]
+_RESOLVERS = {
+    "xnnpack": "BUILTIN",
+    "builtin": "BUILTIN_WITHOUT_DEFAULT_DELEGATES",
+    "reference": "BUILTIN_REF",
+}
+
 _THREADED: weakref.WeakSet[Session] = weakref.WeakSet()
 _greeting_lock = threading.Lock()
 _has_greeted = False
@@ -35,11 +47,17 @@ class Session:
     """One interpreter. It raises one of LITERT_ERRORS for a model that it refuses."""
 
     def __init__(
-        self, content: bytes, *, xnnpack: bool = False, threads: int = 1, allocate: bool = True
+        self,
+        content: bytes,
+        kernels: Kernels = "builtin",
+        *,
+        threads: int = 1,
+        allocate: bool = True,
+        **options: Any,
     ) -> None:
-        if xnnpack:
-            silence_greeting()
-        self._owner = _open(content, xnnpack, threads)
+        self._owner = open_interpreter(
+            kernels, model_content=content, num_threads=threads, **options
+        )
         # The native object's methods cost no Python frame.
         self.native: Any = self._owner._interpreter
         if allocate:
@@ -83,22 +101,52 @@ class Session:
         return np.asarray(self.native.GetTensor(tensor, subgraph), dtype)
 
 
+def run_calls(
+    content: bytes,
+    calls: Sequence[Sequence[Array]],
+    kernels: Kernels = "xnnpack",
+    threads: int = 1,
+    *,
+    unfused: bool = False,
+) -> list[list[Array]]:
+    """The outputs of each call, from the initial state. The inputs' shapes resize the model.
+
+    `unfused` makes LiteRT keep every tensor, so that XNNPACK merges no nodes.
+    """
+    with warnings.catch_warnings(action="ignore"):  # of the memory that `unfused` takes
+        options = {"experimental_preserve_all_tensors": unfused}
+        session = Session(content, kernels, threads=threads, allocate=False, **options)
+    return [
+        session.run(dict(zip(session.inputs, inputs, strict=True)), session.outputs)
+        for inputs in calls
+    ]
+
+
 def host_failure(step: Step, message: str) -> ModelError:
     return ModelError([step.locate(HOST_FAILED(message))])
 
 
-def _open(content: bytes, xnnpack: bool, threads: int) -> Any:
-    from ai_edge_litert.interpreter import Interpreter, OpResolverType
-
-    plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-    return Interpreter(
-        model_content=content,
-        num_threads=threads,
-        experimental_op_resolver_type=OpResolverType.BUILTIN if xnnpack else plain,
-    )
+def open_interpreter(kernels: Kernels = "xnnpack", **options: Any) -> Any:
+    """LiteRT's own `Interpreter`, given its own keyword arguments."""
+    if kernels == "xnnpack":
+        _silence_greeting()
+    litert = module()
+    resolver = litert.OpResolverType[_RESOLVERS[kernels]]
+    return litert.Interpreter(experimental_op_resolver_type=resolver, **options)
 
 
-def silence_greeting() -> None:
+@cache
+def module() -> ModuleType:
+    """Our own copy of `ai_edge_litert.interpreter`. Programs put our class into the shared one."""
+    spec = util.find_spec("ai_edge_litert.interpreter")
+    if spec is None or spec.loader is None:
+        raise ModuleNotFoundError("LiteRT is missing: pip install ai-edge-litert")
+    copy = util.module_from_spec(spec)
+    spec.loader.exec_module(copy)
+    return copy
+
+
+def _silence_greeting() -> None:
     """Use up the INFO line that XNNPACK's delegate writes to descriptor 2 once per process."""
     global _has_greeted
     with _greeting_lock:
@@ -106,7 +154,7 @@ def silence_greeting() -> None:
             return
         b = Builder()
         b.node("ABS", [b.input([1])], [b.output([1])])
-        interpreter = _open(b.build(), True, 1)
+        interpreter = module().Interpreter(model_content=b.build())
         with suppress(OSError), open(os.devnull, "wb") as sink:  # there may be no descriptor 2
             saved = os.dup(2)
             try:

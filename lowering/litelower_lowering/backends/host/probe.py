@@ -2,41 +2,35 @@
 
 from __future__ import annotations
 
-import faulthandler
 import hashlib
-import json
-import os
-import pickle
 import re
-import subprocess
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from litelower_lowering.backends.litert import LITERT_ERRORS, Session
+from litelower_lowering.litert import child
+from litelower_lowering.litert.stock import LITERT_ERRORS, Kernels, Session
 
 
-class Trial(NamedTuple):
+class Probe(NamedTuple):
     content: bytes
     can_run: bool  # its declared input shapes are the real ones, and small enough to try
-    xnnpack: bool = False
+    kernels: Kernels = "builtin"
 
 
-_SECONDS_PER_TRIAL = 20
+_SECONDS_PER_PROBE = 20
 _MOST_REMEMBERED = 4096
-_ANSWER = "answer "  # LiteRT's kernels may print too
-_answers: dict[Trial, str] = {}
+_answers: dict[Probe, str] = {}
 
 
-def try_models(trials: Sequence[Trial]) -> list[str]:
+def try_models(probes: Sequence[Probe]) -> list[str]:
     """For each model, why LiteRT cannot run it, or an empty string."""
-    keys = [trial._replace(content=hashlib.sha256(trial.content).digest()) for trial in trials]
+    keys = [probe._replace(content=hashlib.sha256(probe.content).digest()) for probe in probes]
     answers = {key: answer for key in keys if (answer := _answers.get(key)) is not None}
-    pending = {key: trial for key, trial in zip(keys, trials, strict=True) if key not in answers}
+    pending = {key: probe for key, probe in zip(keys, probes, strict=True) if key not in answers}
     while pending:
-        for key, answer in zip(list(pending), _ask(list(pending.values())), strict=False):
+        for key, answer in zip(list(pending), list(_ask(list(pending.values()))), strict=False):
             answers[key] = answer
             del pending[key]
     if len(_answers) > _MOST_REMEMBERED:
@@ -45,33 +39,21 @@ def try_models(trials: Sequence[Trial]) -> list[str]:
     return [answers[key] for key in keys]
 
 
-def _ask(trials: Sequence[Trial]) -> list[str]:
+def _ask(probes: Sequence[Probe]) -> Iterator[str]:
     """The answers up to and including the first crash."""
-    child = subprocess.run(
-        [sys.executable, "-P", "-c", f"import {__name__} as trial; trial.serve()"],
-        input=pickle.dumps(trials),
-        capture_output=True,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-    )
-    lines = child.stdout.decode(errors="replace").splitlines()
-    answers = [json.loads(line.removeprefix(_ANSWER)) for line in lines if line.startswith(_ANSWER)]
-    if not answers:
-        raise OSError(f"could not start Python to try LiteRT's kernels: {child.stderr[-300:]!r}")
-    return [*answers[1:], "LiteRT's kernel crashes or hangs on it"]
-
-
-def serve() -> None:
-    import ai_edge_litert.interpreter  # noqa: F401  (failing to load is not a crash of a kernel)
-
-    print(_ANSWER + "null", flush=True)
-    for trial in pickle.load(sys.stdin.buffer):
-        faulthandler.dump_traceback_later(_SECONDS_PER_TRIAL, exit=True)
-        print(f"\n{_ANSWER}{json.dumps(_try(*trial))}", flush=True)
-
-
-def _try(content: bytes, can_run: bool, xnnpack: bool) -> str:
     try:
-        session = Session(content, xnnpack=xnnpack, allocate=can_run)
+        yield from child.stream(_try_each, probes, timeout=_SECONDS_PER_PROBE)
+    except child.ChildFailed as failure:
+        yield f"LiteRT's kernel {'hangs' if failure.timed_out else 'crashes'} on it"
+
+
+def _try_each(probes: Sequence[Probe]) -> Iterator[str]:
+    return (_try(*probe) for probe in probes)
+
+
+def _try(content: bytes, can_run: bool, kernels: Kernels) -> str:
+    try:
+        session = Session(content, kernels, allocate=can_run)
     except LITERT_ERRORS as error:
         if "Didn't find op" in str(error):
             return "LiteRT has no kernel for this operator or this version of it"
