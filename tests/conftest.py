@@ -3,3 +3,10 @@ import tempfile
 
 # Tests never read or fill the user's own kernel cache.
 os.environ.setdefault("LITELOWER_CACHE", os.path.join(tempfile.gettempdir(), "litelower-tests"))
+
+
+def pytest_configure():
+    from litelower_lowering.backends.jit.program import Image
+    from litelower_lowering.backends.jit.verifier import Verifier
+
+    Image.verifier = Verifier

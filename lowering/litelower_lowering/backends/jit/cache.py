@@ -18,16 +18,18 @@ _DIGEST_BYTES = 32
 
 
 def folder() -> Path:
-    return (
-        Path(os.environ.get("LITELOWER_CACHE") or platformdirs.user_cache_dir("litelower")) / "jit"
+    """Raises RuntimeError for a user without a home."""
+    root = (
+        os.environ.get("LITELOWER_CACHE") or platformdirs.user_cache_path("litelower").expanduser()
     )
+    return Path(root, "jit")
 
 
 def fetch(key: str) -> bytes | None:
-    path = folder() / (key + _SUFFIX)
     try:
+        path = folder() / (key + _SUFFIX)
         stored = path.read_bytes() if _is_private(path.parent) and path.is_file() else b""
-    except OSError:
+    except (OSError, RuntimeError):
         return None
     content = stored[_DIGEST_BYTES:]
     if stored[:_DIGEST_BYTES] != _digest(key, content):
@@ -38,8 +40,8 @@ def fetch(key: str) -> bytes | None:
 
 
 def keep(key: str, content: bytes) -> None:
-    home = folder()
-    with suppress(OSError):
+    with suppress(OSError, RuntimeError):
+        home = folder()
         home.mkdir(0o700, parents=True, exist_ok=True)
         if _is_private(home):
             write_atomically(home / (key + _SUFFIX), _digest(key, content) + content, mode=0o600)

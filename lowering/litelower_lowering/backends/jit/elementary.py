@@ -42,7 +42,7 @@ def nearest(x: Vec) -> Vec:
 
 def exp(x: Vec) -> Vec:
     x = x.at_least(-104).at_most(89)
-    n = nearest(x * math.log2(math.e))
+    n = x.fma(math.log2(math.e), _ROUNDER) - _ROUNDER
     r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
     near_one = (r * r).fma(_polynomial(r, _EXPM1), r) + 1
     # Two factors, as 2^n alone may be no normal number where the result is one.

@@ -10,22 +10,22 @@ import numpy as np
 from litelower_lowering.backends.jit.views import View
 
 _TESTS = frozenset({"slt", "sle", "sgt", "sge", "eq", "ne", "sign_bit"})
-_SLOW = frozenset(
-    {
-        "exp",
-        "expm1",
-        "log",
-        "logistic_divisor",
-        "tanh",
-        "erf",
-        "div",
-        "sqrt",
-        "sin",
-        "cos",
-        "pow",
-        "tabled",
-    }
-)
+_SLOW = {
+    1: ("exp", "expm1", "log", "logistic_divisor", "tanh", "erf", "sqrt", "sin", "cos", "tabled"),
+    2: ("div", "pow"),
+}
+_QUICK = {
+    0: ("constant", "produced"),
+    1: ("cast", "bits", "round", "lrint", "rint", "floor", "ceil", "neg", "fabs", "sign_bit"),
+    2: (
+        *("add", "sub", "mul", "srem", "max", "min", "hypot", "and", "or", "xor", "shl", "ashr"),
+        *_TESTS - {"sign_bit"},
+    ),
+    3: ("select", "fma"),
+}
+# Every operation but "load", whose displacement is optional, with its number of arguments.
+ARITY = {op: count for ops in (_SLOW, _QUICK) for count in ops for op in ops[count]}
+_SLOW_OPS = frozenset(op for ops in _SLOW.values() for op in ops)
 
 
 class Expr:
@@ -83,7 +83,7 @@ class Expr:
 
     def is_slow(self) -> bool:
         """Whether it has an operation that takes many registers and a long time."""
-        return any(node.op in _SLOW for node in self.nodes())
+        return any(node.op in _SLOW_OPS for node in self.nodes())
 
     def views(self) -> list[View]:
         return [node.detail for node in self.nodes() if node.op == "load"]
@@ -96,6 +96,22 @@ class Expr:
             same = node if args == node.args else Expr(node.op, node.type, args, node.detail)
             done[node] = replace(same)
         return done[self]
+
+    def with_fused_products(self) -> Expr:
+        """A copy in which a float product that is then added is not rounded in between."""
+
+        def fused(node: Expr) -> Expr:
+            if node.op == "add" and node.type == "float32":
+                for product, addend in (node.args, node.args[::-1]):
+                    if product.op == "mul":
+                        return Expr("fma", "float32", (*product.args, addend))
+            return node
+
+        return self.rewrite(fused) if any(node.op == "mul" for node in self.nodes()) else self
+
+    def with_produced(self, total: Expr) -> Expr:
+        """A copy that finishes `total` in place of what its kernel produces."""
+        return self.rewrite(lambda node: total if node.op == "produced" else node)
 
     def with_views(self, change: Callable[[View], View]) -> Expr:
         return self.rewrite(

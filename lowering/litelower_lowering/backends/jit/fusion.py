@@ -22,7 +22,7 @@ _LONGEST_EPILOGUE = 40  # it is repeated for every register of a tile
 
 def fuse(items: Sequence[Item], target: Target) -> list[Item]:
     """Fuse what can be fused, and then settle how each buffer is stored."""
-    flow = _Flow(_without_dead(items))
+    flow = _Flow(items)
     elementwise = [item for item in flow.position if isinstance(item, Elementwise)]
     for kernel in reversed(elementwise):
         _inline(flow, kernel)
@@ -35,7 +35,8 @@ def fuse(items: Sequence[Item], target: Target) -> list[Item]:
     return fused
 
 
-def _without_dead(items: Sequence[Item]) -> list[Item]:
+def without_dead(items: Sequence[Item]) -> list[Item]:
+    """Leave out the kernels whose results nothing reads."""
     live: list[Item] = []
     needed: set[Buffer] = set()
     for item in reversed(items):

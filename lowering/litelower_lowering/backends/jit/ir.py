@@ -7,11 +7,11 @@ llvmlite's object builder, and it reuses equal instructions, so no optimisation 
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-BYTES = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "float": 4, "bfloat": 2, "ptr": 8}
+BYTES = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "float": 4, "double": 8, "bfloat": 2, "ptr": 8}
 _MANGLED = {"float": "f32", "double": "f64", "bfloat": "bf16", "ptr": "p0"}
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "sdiv": "fdiv"}
 _FLOAT_TESTS = {"slt": "olt", "sle": "ole", "sgt": "ogt", "sge": "oge", "eq": "oeq", "ne": "une"}
@@ -41,14 +41,17 @@ class Vec:
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
+    @property
+    def is_float(self) -> bool:
+        return self.element in ("float", "double")
+
     def like(self, other: Vec | float) -> Vec:
         if isinstance(other, Vec):
             return other
         return self.code.constant(other, self.element, self.lanes)
 
     def binary(self, op: str, other: Vec | float) -> Vec:
-        if self.element == "float":
-            op = _FLOAT_OPS[op] + " contract"
+        op = _FLOAT_OPS[op] if self.is_float else op
         return self.code.pure(f"{op} {self}, {self.like(other).name}", self.element, self.lanes)
 
     def __add__(self, other: Vec | float) -> Vec:
@@ -64,12 +67,12 @@ class Vec:
         return self.binary("sdiv", other)
 
     def __neg__(self) -> Vec:
-        if self.element == "float":
-            return self.code.pure(f"fneg {self}", "float", self.lanes)
+        if self.is_float:
+            return self.code.pure(f"fneg {self}", self.element, self.lanes)
         return self.like(0) - self
 
     def compare(self, test: str, other: Vec | float) -> Vec:
-        op = f"fcmp {_FLOAT_TESTS[test]}" if self.element == "float" else f"icmp {test}"
+        op = f"fcmp {_FLOAT_TESTS[test]}" if self.is_float else f"icmp {test}"
         return self.code.pure(f"{op} {self}, {self.like(other).name}", "i1", self.lanes)
 
     def select(self, if_true: Vec, if_false: Vec | float) -> Vec:
@@ -78,12 +81,12 @@ class Vec:
 
     def at_least(self, low: Vec | float) -> Vec:
         """The greater of the two; a NaN in `self` stays."""
-        if self.element != "float":
+        if not self.is_float:
             return self.intrinsic("smax", low)
         return self.like(low).compare("sgt", self).select(self.like(low), self)
 
     def at_most(self, high: Vec | float) -> Vec:
-        if self.element != "float":
+        if not self.is_float:
             return self.intrinsic("smin", high)
         return self.like(high).compare("slt", self).select(self.like(high), self)
 
@@ -97,6 +100,13 @@ class Vec:
     def to_nearest_integer(self) -> Vec:
         name = f"llvm.lrint.{self._suffix('i32')}.{self._suffix()}"
         return self.code.call(name, [self], "i32", self.lanes)
+
+    def fold(self, combine: Callable[[Vec, Vec], Vec]) -> Vec:
+        """Combine a power of two of lanes into one."""
+        value = self
+        while (half := value.lanes // 2) > 0:
+            value = combine(value.pick(range(half)), value.pick(range(half, 2 * half)))
+        return value
 
     def any(self) -> Vec:
         if self.lanes == 1:

@@ -11,16 +11,16 @@ from litelower_lowering.backends.jit.kernels.base import Kernel, NodeKey
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
 from litelower_lowering.backends.jit.kernels.packing import Filter
 from litelower_lowering.backends.jit.kernels.reduction import Reduction
-from litelower_lowering.backends.jit.sequence import Item
+from litelower_lowering.backends.jit.sequence import Item, kernels_in
 from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.backends.jit.views import LOWEST, Buffer, View, dense, dense_strides, like
-from litelower_lowering.ops.fixed_point import integer_range
 from litelower_lowering.ops.padding import Widths, padded_shape
 from litelower_lowering.runtime import Runtime
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Value
 from litelower_models.diagnostics import Fault, ModelError
 from litelower_models.graph import Array, Shape
+from litelower_models.storage import integer_range
 
 NO_FAULT = -(2**63)
 
@@ -118,12 +118,11 @@ class Lowering:
         self._nodes = outer
 
     def add(self, item: Item) -> None:
-        if isinstance(item, Kernel):
-            item.nodes = self._nodes
-        else:
+        if not isinstance(item, Kernel):
             self._converted.clear()  # a conversion in one branch is of no use to another
-            for kernel in getattr(item, "kernels", ()):
-                kernel.nodes = self._nodes
+        for kernel in kernels_in([item]):
+            # Here a kernel is still one node's, so each node's result stays rounded after fusion.
+            kernel.expr, kernel.nodes = kernel.expr.with_fused_products(), self._nodes
         self.result.items.append(item)
 
     def held(self, value: Value) -> Held:
@@ -242,7 +241,7 @@ class Lowering:
         def fail(number: int) -> NoReturn:
             raise ModelError([step.locate(fault(number).diagnostic)])
 
-        flag = View(Buffer(1, "int64", "fixed"), (1,), (0,))
+        flag = View(Buffer(1, "int64", "fixed", is_mutable=True), (1,), (0,))
         found = is_bad.select(numbers.cast("int64").apply("max", NO_FAULT + 1), NO_FAULT)
         worst = produced("int64").apply("max", load(flag))  # an earlier turn of a loop counts too
         self.add(

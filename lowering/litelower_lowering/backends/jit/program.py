@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
 from itertools import pairwise
+from typing import ClassVar
 
 import numpy as np
 
@@ -16,15 +17,16 @@ from litelower_lowering.backends.jit import native
 from litelower_lowering.backends.jit.arena import plan_arena
 from litelower_lowering.backends.jit.compiler import Library
 from litelower_lowering.backends.jit.frame import Frame
-from litelower_lowering.backends.jit.fusion import fuse
+from litelower_lowering.backends.jit.fusion import fuse, without_dead
 from litelower_lowering.backends.jit.ir import Function, Module
 from litelower_lowering.backends.jit.kernels.base import Kernel, NodeKey
 from litelower_lowering.backends.jit.kernels.packing import aligned_zeros
 from litelower_lowering.backends.jit.kernels.winograd import with_winograd
 from litelower_lowering.backends.jit.lowering import NO_FAULT, Lowered
 from litelower_lowering.backends.jit.schedule import TABLE, Schedule, name_kernels
-from litelower_lowering.backends.jit.sequence import kernels_in
+from litelower_lowering.backends.jit.sequence import Item, kernels_in
 from litelower_lowering.backends.jit.targets import Target
+from litelower_lowering.backends.jit.verifier import Verifier
 from litelower_lowering.backends.jit.views import Buffer
 from litelower_lowering.backends.jit.workers import Workers, usable_cores
 from litelower_models.graph import Array
@@ -36,13 +38,20 @@ _PROCEDURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 class Image:
     """Everything about a partition that does not depend on where it is loaded."""
 
+    verifier: ClassVar[type[Verifier] | None] = None  # tests set it
+
     def __init__(self, lowered: Lowered, target: Target, threads: int) -> None:
         self.lowered, self.target, self.threads = lowered, target, threads
-        self.items = with_winograd(fuse(lowered.items, target), target)
-        for kernel in kernels_in(self.items):
-            kernel.prepare(target)
+        self.items = without_dead(lowered.items)
+        verifier = self.verifier and self.verifier(self.items)
+        for rewrite in (fuse, with_winograd, _prepared):
+            self.items = rewrite(self.items, target)
+            if verifier:
+                verifier.check_items(self.items, rewrite.__name__)
         self.names, self.signatures = name_kernels(self.items)
         self.schedule = Schedule(self.items, self.names, target, threads)
+        if verifier:
+            verifier.check_schedule(self.schedule)
         self._contents: dict[Buffer, Array] = {}
 
     def module(self) -> Module:
@@ -84,6 +93,12 @@ class Image:
                 np.pad(content, (0, buffer.slack * buffer.item_bytes)) if buffer.slack else content
             )
         return self._contents[buffer]
+
+
+def _prepared(items: Sequence[Item], target: Target) -> list[Item]:
+    for kernel in kernels_in(items):
+        kernel.prepare(target)
+    return list(items)
 
 
 def link(

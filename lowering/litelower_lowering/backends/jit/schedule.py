@@ -47,6 +47,7 @@ class Schedule:
         self.stops: dict[int, Sequence[Kernel]] = {}  # what ran before each, by its byte offset
         self.threads_used = 1
         self.pauses = False
+        self.chains: list[Sequence[Kernel]] = []  # kernels whose calls are interleaved
         self._lay_out(items)
         numbers: dict[Hashable, int] = {None: 0}
         pairs = [(None, word) if isinstance(word, int) else word for word in self._words]
@@ -116,6 +117,7 @@ class Schedule:
         self._phase([kernel], [calls(p) for p in _parts(0, columns if by_columns else rows, count)])
 
     def _chain(self, chain: Chain) -> None:
+        self.chains.append(chain.kernels)
         rows = chain.kernels[-1].rows()
         parts = _parts(0, rows, self._thread_count(chain.kernels, rows))
         self._phase(chain.kernels, [chain.calls(*part) for part in parts])

@@ -74,7 +74,7 @@ def group(items: Sequence[Item], target: Target) -> list[Item | Chain]:
 
     @cache
     def weight_bytes(kernel: Kernel) -> int:
-        return sum(v.buffer.nbytes for v in kernel.inputs() if v.buffer.kind == "constant")
+        return kernel.weight_bytes()
 
     @cache
     def streams(position: int) -> bool:
@@ -94,7 +94,11 @@ def group(items: Sequence[Item], target: Target) -> list[Item | Chain]:
             if weights > target.cache_bytes // 2:  # every strip reads them all
                 break
             is_whole = closes_at < end and saved > strip_bytes(target)
-            if is_whole and all(map(streams, range(start, end - 1))):
+            # A strip would overwrite what the next strip, or another thread, has yet to read.
+            overwrites = kernel.out.buffer.is_mutable and any(
+                kernel.out.buffer in buffers_read(item) for item in items[start:end]
+            )
+            if is_whole and not overwrites and all(map(streams, range(start, end - 1))):
                 # Threads each recompute the rows that they share, the more the longer the chain.
                 gain = saved * (1 - 0.02 * (end - start)) + best[end][0]
                 best[start] = max(best[start], (gain, end))

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
+import os
 import platform
 import sys
 from dataclasses import dataclass, replace
@@ -70,9 +73,9 @@ _AVX512_DOTS = (
 TARGETS = (
     Target(
         "avx512-bf16", "x86_64", "x86-64-v4", (*_AVX512, "avx512bf16"), 16, 32,
-        (*_AVX512_DOTS, ("bfloat16", "llvm.x86.avx512bf16.dpbf16ps.512")),
+        (*_AVX512_DOTS, ("bfloat16", "llvm.x86.avx512bf16.dpbf16ps.512")), measured=True,
     ),
-    Target("avx512-vnni", "x86_64", "x86-64-v4", _AVX512, 16, 32, _AVX512_DOTS),
+    Target("avx512-vnni", "x86_64", "x86-64-v4", _AVX512, 16, 32, _AVX512_DOTS, measured=True),
     Target(
         "avx2-vnni", "x86_64", "x86-64-v3", (*_AVX2, "avxvnni"), 8, 16,
         (("uint8", "llvm.x86.avx512.vpdpbusd.256"), ("int16", "llvm.x86.avx512.vpdpwssd.256")),
@@ -95,6 +98,11 @@ def runnable_targets() -> tuple[Target, ...]:
 
     if sys.platform == "win32":  # the workers and the cache's permissions rely on POSIX
         return ()
+    # A child would wait for ever for a lock that another thread held, so a fork takes it first.
+    lock = binding.ffi.lib._lock
+    os.register_at_fork(
+        before=lock.__enter__, after_in_parent=lock.__exit__, after_in_child=lock.__exit__
+    )
     architecture = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
     try:
         present = binding.get_host_cpu_features()
@@ -108,7 +116,16 @@ def runnable_targets() -> tuple[Target, ...]:
 
 
 def host_target() -> Target | None:
-    return next(iter(runnable_targets()), None)
+    targets = runnable_targets()
+    return targets[0] if targets and _may_execute_memory() else None
+
+
+def _may_execute_memory() -> bool:
+    """A policy such as systemd's MemoryDenyWriteExecute forbids it, and LLVM would not notice."""
+    with mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE) as page:
+        address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(page)))
+        size, rights = ctypes.c_size_t(mmap.PAGESIZE), mmap.PROT_READ | mmap.PROT_EXEC
+        return not ctypes.pythonapi.mprotect(address, size, rights)
 
 
 def _private_cache_bytes() -> int | None:

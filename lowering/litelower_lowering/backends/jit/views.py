@@ -14,6 +14,7 @@ ITEM_BYTES = {
     "int64": 8,
 }  # fmt: skip
 LOWEST = {"int8": -128, "uint8": 0, "int16": -32768}
+LARGEST_EXACT_FLOAT = 2**24  # float32 has every integer up to here
 
 
 @dataclass(eq=False, slots=True)
@@ -31,7 +32,8 @@ class Buffer:
     limits: tuple[int, int] | None = None
     content: Callable[[], Array] | None = None
     is_settled: bool = True  # whether `storage` is final
-    is_mutable: bool = False  # whether it is overwritten after it has been read
+    # Whether any element is written more than once. Passes keep the order of such a buffer's uses.
+    is_mutable: bool = False
     slack: int = 0  # elements past the end that a dot product may read and multiply by zero
 
     @property
@@ -47,6 +49,12 @@ class Buffer:
     def type(self) -> str:
         """The type of its values in expressions."""
         return "float32" if self.limits or self.storage == "bfloat16" else self.storage
+
+    @property
+    def largest(self) -> int:
+        """The largest magnitude of its 8- or 16-bit values."""
+        assert self.limits is not None
+        return max(map(abs, self.limits))
 
     @property
     def item_bytes(self) -> int:

@@ -61,6 +61,10 @@ class Kernel:
         """A rough estimate, for deciding whether threads pay."""
         return self.operations() / target.lanes / 2
 
+    def weight_bytes(self) -> int:
+        """Of the constants that every row reads."""
+        return sum(view.buffer.nbytes for view in self.inputs() if view.buffer.kind == "constant")
+
     def columns(self) -> int:
         """How many parts calls may cut each row into."""
         return 1

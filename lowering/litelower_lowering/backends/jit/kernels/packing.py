@@ -30,6 +30,11 @@ class Filter:
     zero_point: int = 0  # of int8 values
     packings: dict[Hashable, tuple[Layout, View]] = field(default_factory=dict)
 
+    def part(self, axis: int, start: int, count: int) -> Filter:
+        """Some of the depth. The first part has the bias."""
+        chosen = (*[slice(None)] * axis, slice(start, start + count))
+        return Filter(lambda: self.values()[chosen], None if start else self.bias, self.zero_point)
+
     def needs_offset(self, storage: str) -> bool:
         """Byte weights cannot hold their zero point, so one more vector sums its products."""
         return storage in ("int8", "uint8") and self.zero_point != 0

@@ -25,6 +25,7 @@ COMBINE: dict[str, Callable[[Vec, Vec], Vec]] = {
     "add": Vec.__add__, "mul": Vec.__mul__, "max": Vec.at_least, "min": Vec.at_most,
 }  # fmt: skip
 _LARGEST_STACK_BYTES = 2**16
+_MOST_FLOAT_TERMS = 1024  # equal terms all round the same way, so the error grows with their number
 
 
 @dataclass(eq=False)
@@ -111,13 +112,10 @@ class Lines(Kernel):
 
     def collapse(self, value: Vec, combine: Combine) -> Vec:
         """One value for each line."""
-        while self.is_along and value.lanes > 1:
-            half = value.lanes // 2
-            value = COMBINE[combine](value.pick(range(half)), value.pick(range(half, 2 * half)))
-        return value
+        return value.fold(COMBINE[combine]) if self.is_along else value
 
     def neutral(self, frame: Frame, combine: Combine, element: str) -> Vec:
-        top = math.inf if element == "float" else 2 ** (int(element[1:]) - 1) - 1
+        top = 2 ** (int(element[1:]) - 1) - 1 if element[0] == "i" else math.inf
         number = {"add": 0, "mul": 1, "min": top, "max": -top - 1}[combine]
         return frame.code.constant(number, element, self.width)
 
@@ -128,9 +126,15 @@ class Reduction(Lines):
 
     combine: Combine
     finds_position: bool = False
+    most_terms: int = _MOST_FLOAT_TERMS  # that one float32 may add up; longer sums are in float64
+
+    @property
+    def is_long_sum(self) -> bool:
+        terms = math.prod(self.line) // (self.width if self.is_along else 1)
+        return (self.combine, self.operand.type) == ("add", "float32") and terms > self.most_terms
 
     def parameters(self) -> Hashable:
-        return super().parameters(), self.combine, self.finds_position
+        return super().parameters(), self.combine, self.finds_position, self.is_long_sum
 
     def emit(self, frame: Frame) -> None:
         with self.each_row(frame) as row:
@@ -139,14 +143,16 @@ class Reduction(Lines):
             frame.write(self.out, self.expr, Place(corner, -1, result.lanes), result)
 
     def _combination(self, frame: Frame, corner: Sequence[Index]) -> Vec:
-        neutral = self.neutral(frame, self.combine, ELEMENTS[self.operand.type])
+        element = ELEMENTS[self.operand.type]
+        neutral = self.neutral(frame, self.combine, "double" if self.is_long_sum else element)
 
         def visit(carried: list[Vec], place: Place, _: Index, is_new: Vec | None) -> list[Vec]:
-            value = frame.evaluate(self.operand, place)
+            value = frame.evaluate(self.operand, place).cast("fpext", neutral.element)
             value = is_new.select(value, neutral) if is_new else value
             return [COMBINE[self.combine](carried[0], value)]
 
-        return self.collapse(self.sweep(frame, corner, [neutral], visit)[0], self.combine)
+        (totals,) = self.sweep(frame, corner, [neutral], visit)
+        return self.collapse(totals, self.combine).cast("fptrunc", element)
 
     def _position(self, frame: Frame, corner: Sequence[Index]) -> Vec:
         code, width = frame.code, self.width

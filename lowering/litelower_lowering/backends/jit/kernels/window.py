@@ -1,7 +1,7 @@
 """The one window kernel: depthwise convolution and pooling.
 
-It works in float32 for every type, as sums of 8-bit products are exact there. Taps outside the
-image are left out, so its input needs no border.
+It works in float32 for every type, so the rules give it only integer sums that float32 can hold.
+Taps outside the image are left out, so its input needs no border.
 """
 
 from __future__ import annotations

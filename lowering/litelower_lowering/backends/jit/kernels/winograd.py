@@ -2,6 +2,10 @@
 
 For a tile of m x m outputs, Y = A ((G w G') * (B x B')) A'. On widened 8-bit activations the small
 tile is exact in integers.
+
+In floats the transforms spread each input's rounding error, and any NaN, over its whole tile. So a
+tile whose inputs are not finite, or of very different sizes, is marked with a NaN and computed
+directly. And a convolution stays direct if an error near zero would be magnified by what reads it.
 """
 
 from __future__ import annotations
@@ -28,7 +32,7 @@ from litelower_lowering.backends.jit.kernels.base import (
 )
 from litelower_lowering.backends.jit.kernels.contraction import Contraction
 from litelower_lowering.backends.jit.kernels.packing import Filter
-from litelower_lowering.backends.jit.sequence import Item
+from litelower_lowering.backends.jit.sequence import Item, kernels_in
 from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.backends.jit.views import Buffer, View, dense, table
 from litelower_models.graph import Array
@@ -70,6 +74,12 @@ def _interpolating(points: Sequence[float]) -> _Scheme:
 # These points lose about a third as much precision as the usual 1 and 2.
 _LARGE = _interpolating((0, 0.625, -0.625, 1.5, -1.5))
 _MOST_LARGE_WEIGHTS = 2**15  # for each tap; they grow fourfold, and the error with the depth
+# A large tile's sum of squares, over that of the weakest pixel that one of its windows relies on.
+_MOST_UNEVEN = 2048
+# Operations that turn an error at zero, or at a tie, into a large one.
+_MAGNIFYING = frozenset(
+    {"sqrt", "log", "pow", "floor", "ceil", "rint", "slt", "sle", "sgt", "sge", "eq", "ne", "cast"}
+)
 _SKEW = 16  # elements between tiles, which keeps them from sharing cache sets
 
 
@@ -101,60 +111,121 @@ class _IntoTiles(_Transform):
         self._prepare(target, 1, self.out.buffer)
 
     def reach(self, view: View) -> tuple[Array, Array]:
-        if view != self.source:
-            return super().reach(view)
-        spans = [tile_ranges(length - 2, self.scheme.size) for length in view.shape[1:3]]
-        return box_reach(view, [tile_ranges(view.shape[0], 1), *((a, b + 2) for a, b in spans)])
+        return _patch_reach(view, self.scheme.size) if view == self.source else super().reach(view)
 
     def emit(self, frame: Frame) -> None:
-        size = self.scheme.size
-        with (
-            self.each_row(frame) as row,
-            each_tile(frame, self.out.shape[-1], self.width) as (_, channel),
-        ):
+        code, size, width = frame.code, self.scheme.size, self.width
+        depth, is_float = self.out.shape[-1], self.out.buffer.limits is None
+        # Every window of a large tile has one of its four middle pixels.
+        middle = [(i, j) for i in (2, 3) for j in (2, 3)] if size > 2 else []
+        zeros = [code.constant(0, "float", width)] * (len(middle) + 2) * is_float
+        with self.each_row(frame) as row:
             batch, *numbers = self.corner(row)
             y, x = (
                 tile_start(n, length - 2, size)
                 for n, length in zip(numbers, self.source.shape[1:], strict=False)
             )
+            with code.loop(0, -(-depth // width), 1, zeros) as loop:
+                channel, squares = tile_start(loop.index, depth, width), loop.carried
 
-            def read(i: int, j: int) -> Vec:
-                return frame.read(
-                    self.source, Place((batch, y + i, x + j, channel), -1, self.width)
-                )
+                def read(i: int, j: int) -> Vec:
+                    place = Place((batch, y + i, x + j, channel), -1, width)
+                    value = frame.read(self.source, place)
+                    if is_float:
+                        at = middle.index((i, j)) if (i, j) in middle else -1 - i % 2
+                        squares[at] = value.fma(value, squares[at])
+                    return value
 
-            for point, value in enumerate(
-                chain.from_iterable(_transform(self.scheme.inputs, read))
-            ):
-                place = Place((batch, *numbers, Index(None, point), channel), -1, self.width)
-                frame.store(self.out, place, value)
+                values = chain.from_iterable(_transform(self.scheme.inputs, read))
+                for point, value in enumerate(values):
+                    place = Place((batch, *numbers, Index(None, point), channel), -1, width)
+                    frame.store(self.out, place, value)
+            if is_float:
+                parts = (*squares[:-2], squares[-2] + squares[-1])
+                *pixels, rest = (part.fold(Vec.__add__) for part in parts)
+                total = reduce(Vec.__add__, pixels, rest)
+                is_even = total.compare("slt", math.inf)
+                for pixel in pixels:
+                    is_even = is_even.binary("and", total.compare("sle", pixel * _MOST_UNEVEN))
+                with code.when(is_even.binary("xor", True)):
+                    code.store(frame.address(self.out, (batch, *numbers)), total.like(math.nan))
 
 
+@dataclass(eq=False)
 class _FromTiles(_Transform):
+    """The contraction has carried a tile's mark into its first point's every channel."""
+
+    # For marked tiles: the padded image, and the weights as [3, 3, depth, channels].
+    image: View | None = None
+    filter: View | None = None
+
+    def inputs(self) -> list[View]:
+        return [self.source, *filter(None, (self.image, self.filter))]
+
+    def weight_bytes(self) -> int:
+        return 0  # marked tiles are rare
+
     def prepare(self, target: Target) -> None:
         self._prepare(target, self.scheme.size, self.source.buffer)
 
     def reach(self, view: View) -> tuple[Array, Array]:
+        if view == self.image:
+            return _patch_reach(view, self.scheme.size)
         if view != self.source:
             return super().reach(view)
         return box_reach(view, [tile_ranges(length, 1) for length in view.shape[:3]])
 
     def emit(self, frame: Frame) -> None:
-        with (
-            self.each_row(frame) as row,
-            each_tile(frame, self.out.shape[-1], self.width) as (_, channel),
-        ):
-            numbers, (batch, y, x) = self.tile_numbers(row), self.corner(row)
+        with self.each_row(frame) as row:
+            numbers, corner = self.tile_numbers(row), self.corner(row)
+            if self.image is None:
+                self._emit_transform(frame, numbers, corner)
+                return
+            mark = frame.code.load(frame.address(self.source, numbers), "float")
+            with frame.code.when(mark.compare("eq", mark)):
+                self._emit_transform(frame, numbers, corner)
+            with frame.code.when(mark.compare("ne", mark)):
+                self._emit_direct(frame, corner)
+
+    def _emit_transform(self, frame: Frame, numbers: list[Index], corner: list[Index]) -> None:
+        batch, y, x = corner
+        with each_tile(frame, self.out.shape[-1], self.width) as (_, channel):
 
             def read(i: int, j: int) -> Vec:
                 point = Index(None, i * (self.scheme.size + 2) + j)
                 return frame.read(self.source, Place((*numbers, point, channel), -1, self.width))
 
             for i, line in enumerate(_transform(self.scheme.outputs, read)):
-                places = (
-                    Place((batch, y + i, x + j, channel), -1, self.width) for j in range(len(line))
-                )
-                frame.write_all(self.out, self.expr, zip(places, line, strict=True))
+                self._finish(frame, (batch, y + i, x, channel), line)
+
+    def _emit_direct(self, frame: Frame, corner: list[Index]) -> None:
+        assert self.image is not None and self.filter is not None
+        code, (batch, y, x), size, width = frame.code, corner, self.scheme.size, self.width
+        zeros = [code.constant(0, "float", width)] * size
+        with (
+            code.loop(0, size) as line,
+            each_tile(frame, self.out.shape[-1], width) as (_, channel),
+        ):
+            with code.loop(0, 3, 1, zeros) as down:
+                with code.loop(0, self.image.shape[-1], 1, down.carried) as deep:
+                    for across, pixel in np.ndindex(3, size):
+                        tap = (down.index, Index(None, across), deep.index, channel)
+                        at = (batch, y + line.index + down.index, x + pixel + across, deep.index)
+                        value = frame.read(self.image, Place(at, -1, 1)).repeat(width)
+                        weight = frame.read(self.filter, Place(tap, -1, width))
+                        deep.carried[pixel] = value.fma(weight, deep.carried[pixel])
+                down.carried = deep.carried
+            self._finish(frame, (batch, y + line.index, x, channel), down.carried)
+
+    def _finish(self, frame: Frame, start: Sequence[Index], line: Sequence[Vec]) -> None:
+        batch, y, x, channel = start
+        places = (Place((batch, y, x + j, channel), -1, self.width) for j in range(len(line)))
+        frame.write_all(self.out, self.expr, zip(places, line, strict=True))
+
+
+def _patch_reach(image: View, size: int) -> tuple[Array, Array]:
+    spans = [tile_ranges(length - 2, size) for length in image.shape[1:3]]
+    return box_reach(image, [tile_ranges(image.shape[0], 1), *((a, b + 2) for a, b in spans)])
 
 
 def _transform(matrix: _Matrix, read: Callable[[int, int], Vec]) -> Iterator[list[Vec]]:
@@ -202,12 +273,36 @@ def _times(matrix: _Matrix, values: Sequence[Vec]) -> list[Vec]:
 
 
 def with_winograd(items: Sequence[Item], target: Target) -> list[Item]:
-    """Replace each 3x3 convolution for which that is quicker."""
+    """Replace each 3x3 convolution for which that is quicker, and safe."""
     result: list[Item] = []
-    for item in items:
+    delicate: set[Buffer] = set()  # those whose errors are magnified before the next sum hides them
+    for item in reversed(items):
         scheme = _choose(item, target) if isinstance(item, Contraction) else None
-        result += _replace(item, scheme) if isinstance(item, Contraction) and scheme else [item]
-    return result
+        for kernel in kernels_in([item]):
+            nodes = _magnified(kernel, kernel.out.buffer in delicate)
+            delicate |= {node.detail.buffer for node in nodes if node.op == "load"}
+            if any(node.op == "produced" and node.type == "float32" for node in nodes):
+                scheme = None
+                if not isinstance(kernel, Contraction):
+                    delicate |= {view.buffer for view in kernel.reads()}
+        result += (
+            _replace(item, scheme)[::-1] if isinstance(item, Contraction) and scheme else [item]
+        )
+    return result[::-1]
+
+
+def _magnified(kernel: Kernel, is_delicate: bool) -> set[Expr]:
+    """The parts of a kernel's expression whose small errors would become large ones."""
+    nodes = kernel.expr.nodes()
+    sources = [a for n in nodes if n.op in _MAGNIFYING for a in n.args if a.type == "float32"]
+    sources += [n.args[1] for n in nodes if n.op == "div" and n.args[1].op != "logistic_divisor"]
+    return set(nodes) if is_delicate else {node for source in sources for node in source.nodes()}
+
+
+def _is_dense(weights: Array) -> bool:
+    """Whether every window's result owes something to most of its inputs, or else to none."""
+    shares = np.count_nonzero(weights.reshape(len(weights), -1), axis=1) / weights[0].size
+    return bool(((shares == 0) | (shares > 0.5)).all() and np.isfinite(weights).all())
 
 
 def _choose(conv: Contraction, target: Target) -> _Scheme | None:
@@ -238,7 +333,8 @@ def _choose(conv: Contraction, target: Target) -> _Scheme | None:
         tiles = batch * math.ceil(height / scheme.size) * math.ceil(width / scheme.size)
         return cycles((scheme.size + 2) ** 2, tiles, True)
 
-    return min([None, *schemes], key=cost)
+    best = min([None, *schemes], key=cost)
+    return best if best and (buffer.limits or _is_dense(conv.weights.values()[0])) else None
 
 
 def _replace(conv: Contraction, scheme: _Scheme) -> list[Item]:
@@ -258,6 +354,7 @@ def _replace(conv: Contraction, scheme: _Scheme) -> list[Item]:
         taps = weights.values()[0].transpose(1, 2, 0, 3).astype(np.float32, order="C")
         both = np.kron(scheme.weights, scheme.weights).astype(np.float32)
         values = both @ (taps.reshape(9, -1) - np.float32(weights.zero_point))
+        values = values if is_integer else values / np.float32(scheme.gain)
         return np.asarray(values.reshape(points, channels, depth), patches.buffer.storage)
 
     before, after = (
@@ -265,11 +362,10 @@ def _replace(conv: Contraction, scheme: _Scheme) -> list[Item]:
         tiles(channels, "int32" if is_integer else "float32"),
     )
     total = produced(after.buffer.type)
-    total = total.apply("ashr", 2) if is_integer else total * (1 / scheme.gain)
+    total = total.apply("ashr", 2) if is_integer else total
     if weights.bias is not None:
         total += load(table(weights.bias[0].astype(total.type)).broadcast(out.shape))
-    result = conv.expr.with_views(lambda view: view.at(3, 0))
-    result = result.rewrite(lambda node: total if node.op == "produced" else node)
+    result = conv.expr.with_views(lambda view: view.at(3, 0)).with_produced(total)
     image = View(
         patches.buffer,
         (batch, height + 2, width + 2, depth),
@@ -277,8 +373,12 @@ def _replace(conv: Contraction, scheme: _Scheme) -> list[Item]:
         patches.offset,
     )
     nothing: Expr = produced(after.buffer.type)
+    finish = _FromTiles(out, result, after, scheme, nodes=conv.nodes)
+    if not is_integer:
+        taps = weights.values()[0].transpose(1, 2, 3, 0).astype(np.float32, order="C")
+        finish.image, finish.filter = image, table(taps)
     return [
         _IntoTiles(before, nothing, image, scheme, nodes=conv.nodes),
         Contraction(after, nothing, before, Filter(transformed), nodes=conv.nodes),
-        _FromTiles(out, result, after, scheme, nodes=conv.nodes),
+        finish,
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -10,13 +11,21 @@ import numpy as np
 
 from litelower_lowering.backends.jit.expressions import Expr, constant, load, produced
 from litelower_lowering.backends.jit.kernels import byte_contraction, contraction
-from litelower_lowering.backends.jit.kernels.base import Kernel
+from litelower_lowering.backends.jit.kernels.base import balanced
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
 from litelower_lowering.backends.jit.kernels.packing import Filter
 from litelower_lowering.backends.jit.kernels.reduction import Reduction
-from litelower_lowering.backends.jit.lowering import Lowering, zero_point
+from litelower_lowering.backends.jit.lowering import Lowering, buffer_for, zero_point
 from litelower_lowering.backends.jit.rules.base import activated, require, scale
-from litelower_lowering.backends.jit.views import LOWEST, Buffer, View, dense, table, temporary
+from litelower_lowering.backends.jit.views import (
+    LARGEST_EXACT_FLOAT,
+    LOWEST,
+    Buffer,
+    View,
+    dense,
+    table,
+    temporary,
+)
 from litelower_lowering.ops.contraction import Contraction, real_weights
 from litelower_lowering.ops.padding import Widths
 from litelower_lowering.steps import Step
@@ -25,12 +34,20 @@ from litelower_models.graph import Array, Shape
 _LARGEST_WEIGHT = 128
 _FEWEST_LEVELS = 2048  # of activations that are quantized on the fly; LiteRT has 128
 _FEWEST_USES = 48  # of each activation, for quantizing it to pay
+_MOST_INT16_TERMS = 2**31 // (2**15 * _LARGEST_WEIGHT) - 1
+# Products of two int16 fit no register. So many of them in float32 are within a quarter of a step.
+_MOST_ROUNDED_TERMS = 256
 
 
 def require_finishable(step: Step, op: Contraction) -> None:
     require(op.activation.name.startswith(("NONE", "RELU")), "it fuses only activations that clamp")
     bias = op.operands(step)[2]
     require(bias is None or bias.is_constant, "it takes a constant bias")
+    if step.input(op.data_position).type == "int16" and step.name != "BATCH_MATMUL":
+        sizes = list(step.input(1).shape)
+        del sizes[op.channel_axis(step)]
+        uncut = math.prod(sorted(sizes)[:-1])  # a long sum is cut along its longest axis
+        require(uncut <= _MOST_ROUNDED_TERMS, "its filter is too large for exact int16 sums")
     require(op.arithmetic != "quantized" or step.output.type in LOWEST, "it gives no int32 sums")
 
 
@@ -65,15 +82,17 @@ class Arithmetic:
         if self._data.type in ("int8", "uint8"):
             self.storage = b.target.byte_activations
         elif self._data.type == "int16":
-            is_safe = is_narrow and self._levels == 2**15 - 1 and not zero_point(self._weights)
-            self.storage = "int16" if is_safe and not zero_point(self._data) else "float32"
+            is_safe = is_narrow and not zero_point(self._weights) and not zero_point(self._data)
+            self.storage = "int16" if is_safe else "float32"
         elif self._is_unscaled and self._levels >= _FEWEST_LEVELS and uses >= _FEWEST_USES:
             self.storage = "int16"
         elif b.runtime.precision == "bf16" and b.target.dot("bfloat16") is not None:
             is_paired = self._data.shape[-1] % 2 == 0 and depth % 2 == 0
             self.storage = "bfloat16" if is_paired and not self._is_unscaled else "float32"
 
-    def dense_kernel(self, arrange: Callable[[Array], Array]) -> Callable[..., Kernel]:
+    def dense_kernel(
+        self, arrange: Callable[[Array], Array]
+    ) -> Callable[..., contraction.Contraction]:
         """The kernel for one group of channels. It may need another `storage`."""
         if self._data.type in ("int8", "uint8"):
             values, point = self.values()
@@ -126,6 +145,44 @@ class Arithmetic:
         if any(value and value.tensor.data is None for value in (self._weights, self._bias)):
             return made  # folded weights may differ from one turn of a loop to the next
         return self._b.filters.setdefault((step.subgraph, step.index, part, channels.size), made)
+
+    def add(self, kernel: contraction.Contraction) -> None:
+        """Add a contraction, in parts where its integer sums would outgrow their type."""
+        source, weights, most = kernel.source, kernel.weights, self._most_terms()
+        first = len(kernel.out.shape) - 1
+        if math.prod(source.shape[first:]) <= most:
+            self._b.add(kernel)
+            return
+        axis = max(range(first, len(source.shape)), key=source.shape.__getitem__)
+        length = source.shape[axis]
+        size = balanced(length, most * length // math.prod(source.shape[first:]))
+        wide = "float32" if self.storage == "float32" else "int64"
+        total = part = produced("float32" if self.storage == "float32" else "int32").cast(wide)
+        for start in range(0, length, size):
+            count = min(size, length - start)
+            if isinstance(weights, Filter):
+                factor: Filter | View = weights.part(axis - first + 2, start, count)
+            else:
+                factor = weights.slice(axis, start, count)
+            if start + count < length:
+                out, result = temporary(kernel.out.shape, wide), total
+            else:
+                out, result = kernel.out, kernel.expr.with_produced(total)
+            self._b.add(
+                contraction.Contraction(out, result, source.slice(axis, start, count), factor)
+            )
+            total = part + load(out)
+
+    def _most_terms(self) -> int:
+        """How many products one register may add up. Sums of bytes have 32 bits, as in LiteRT."""
+        if self._op.arithmetic != "quantized":
+            return sys.maxsize
+        if self._data.type == "int16":
+            return _MOST_INT16_TERMS if self.storage == "int16" else _MOST_ROUNDED_TERMS
+        if self.storage != "float32":
+            return sys.maxsize
+        largest = buffer_for(self._data).largest * buffer_for(self._weights).largest
+        return LARGEST_EXACT_FLOAT // largest
 
     def finish(self, shape: Shape, channels: Array) -> Expr:
         """From sums to outputs. `channels` numbers the last axes of `shape`."""

@@ -24,12 +24,12 @@ from litelower_lowering.backends.jit.views import LOWEST, View, table
 from litelower_lowering.definition import Op
 from litelower_lowering.ops.arithmetic import AddN
 from litelower_lowering.ops.binary import Binary
-from litelower_lowering.ops.fixed_point import integer_range
 from litelower_lowering.ops.select import Select
 from litelower_lowering.ops.unary import Unary, negative_root
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Value
 from litelower_models.graph import Array
+from litelower_models.storage import integer_range
 
 
 def logistic(x: Expr) -> Expr:
@@ -45,6 +45,11 @@ def gelu(x: Expr, approximate: bool) -> Expr:
 
 def _absolute(x: Expr) -> Expr:
     return x.apply("fabs") if x.type == "float32" else x.apply("max", x.apply("neg"))
+
+
+def _sign(x: Expr) -> Expr:
+    sign = x.apply("sgt", 0).cast(x.type) - x.apply("slt", 0).cast(x.type)
+    return x.apply("eq", x).select(sign, x) if x.type == "float32" else sign
 
 
 def _plain(name: str) -> Callable[[Expr, Any], Expr]:
@@ -66,7 +71,7 @@ _UNARY: dict[str, Callable[[Expr, Any], Expr]] = {
     "LOGISTIC": lambda x, _: logistic(x),
     "ROUND": _plain("rint"),
     "RSQRT": lambda x, _: constant(1) / x.apply("sqrt"),
-    "SIGN": lambda x, _: x.apply("sgt", 0).cast(x.type) - x.apply("slt", 0).cast(x.type),
+    "SIGN": lambda x, _: _sign(x),
     "SQUARE": lambda x, _: x * x,
 }
 # On bytes, computing these is quicker than a look-up.

@@ -120,6 +120,7 @@ def _fill(step: Step, op: Fill) -> Emit:
 def _dilate(step: Step, op: Dilate) -> Emit:
     def emit(b: Lowering) -> None:
         grid = whole = b.fresh(step.output)
+        whole.buffer.is_mutable = True
         b.assign(whole, b.view(step.input(2)).permute(()).broadcast(whole.shape))
         for axis, (count, gap) in enumerate(zip(step.input().shape, op.dilations, strict=True)):
             grid = grid.slice(axis, 0, count, gap)

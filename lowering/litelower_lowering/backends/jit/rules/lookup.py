@@ -120,6 +120,7 @@ def moving_slice(step: Step) -> Emit:
 def _scatter(b: Lowering, step: Step, slices: Expr, moved: Expr, kind: Combination) -> None:
     """`slices` and `moved` are [slices, length]."""
     whole, shape = b.fresh(step.output), slices.views()[0].shape
+    whole.buffer.is_mutable = True
     b.add(Elementwise(whole, slices.like(identity(kind, step.output.dtype))))
     out = View(whole.buffer, shape, (0, 1))
     moved = moved.with_views(lambda view: view.insert(1, shape[1]))

@@ -60,7 +60,7 @@ def _matrix_product(step: Step, op: FullyConnected | BatchMatmul) -> Emit:
         )
         out = b.fresh(output, (*source.shape[:-1], 1, channels))
         result = arithmetic.finish(out.shape, numbered(channels))
-        b.add(kernel(out, result, source.insert(len(source.shape) - 1), factor))
+        arithmetic.add(kernel(out, result, source.insert(len(source.shape) - 1), factor))
 
     def by_tensor(b: Lowering) -> None:
         arithmetic = Arithmetic(b, step, op, depth, channels, in_floats=True)
@@ -73,7 +73,9 @@ def _matrix_product(step: Step, op: FullyConnected | BatchMatmul) -> Emit:
         factor = factor.broadcast((*pixels[:-1], depth, channels))
         factor = factor.insert(len(pixels) - 1, pixels[-1]).insert(len(pixels))
         out = b.fresh(output, (*pixels, 1, channels))
-        b.add(Contraction(out, arithmetic.finish(out.shape, numbered(channels)), source, factor))
+        arithmetic.add(
+            Contraction(out, arithmetic.finish(out.shape, numbered(channels)), source, factor)
+        )
 
     return by_filter if is_filter else by_tensor
 
@@ -146,7 +148,7 @@ def _convolution(step: Step, op: Conv) -> Emit:
         )
         out = b.fresh(output, (*output.shape[:-1], *channels.shape))
         factor = arithmetic.filter(arrange, channels)
-        b.add(kernel(out, arithmetic.finish(out.shape, channels), source, factor))
+        arithmetic.add(kernel(out, arithmetic.finish(out.shape, channels), source, factor))
 
     return emit
 
@@ -192,7 +194,7 @@ def _transposed_convolution(step: Step, op: TransposeConv) -> Emit:
             factor = arithmetic.filter(
                 lambda values: values.transpose(1, 2, 0, 3).reshape(height, -1, depth), numbers
             )
-            b.add(
+            arithmetic.add(
                 Contraction(
                     out, arithmetic.finish(out.shape, numbers), image.insert(3, height), factor
                 )
@@ -215,7 +217,7 @@ def _transposed_convolution(step: Step, op: TransposeConv) -> Emit:
                 arrange, numbered(1, channels), tuple(map(str, (p.taps for p in phase)))
             )
             source = _patches(seen, out.shape[1:-2], ones, taps, ones, 1)
-            b.add(
+            arithmetic.add(
                 Contraction(out, arithmetic.finish(out.shape, numbered(channels)), source, factor)
             )
 

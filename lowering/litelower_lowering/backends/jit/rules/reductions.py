@@ -12,7 +12,13 @@ from litelower_lowering.backends.jit.kernels import reduction
 from litelower_lowering.backends.jit.kernels.reduction import Combine, Reduction
 from litelower_lowering.backends.jit.lowering import Emit, Lowering, rounded, zero_point
 from litelower_lowering.backends.jit.rules.base import AWAY, require, rule, scale
-from litelower_lowering.backends.jit.views import LOWEST, View, table, temporary
+from litelower_lowering.backends.jit.views import (
+    LARGEST_EXACT_FLOAT,
+    LOWEST,
+    View,
+    table,
+    temporary,
+)
 from litelower_lowering.ops.normalization import L2Normalization, LogSoftmax, Softmax
 from litelower_lowering.ops.reduction import Reduce
 from litelower_lowering.ops.searching import ArgExtreme
@@ -31,6 +37,17 @@ def as_lines(b: Lowering, view: View, axes: Sequence[int], output: Value) -> tup
     lines = view.permute([*kept, *(axis for axis in view.order() if axis in axes)])
     out = b.fresh(output, lines.shape[: len(kept)], view.permute(kept).order())
     return lines.insert(len(kept)).insert(0), out.insert(0)
+
+
+def reduction_of(out: View, result: Expr, operand: Expr, combine: Combine) -> Reduction:
+    """A reduction of one tensor's lines, whose sums are exact if the tensor is quantized."""
+    kernel, buffer = (
+        Reduction(out, result, operand, len(out.shape), combine),
+        operand.views()[0].buffer,
+    )
+    if buffer.limits:
+        kernel.most_terms = LARGEST_EXACT_FLOAT // buffer.largest
+    return kernel
 
 
 @rule(
@@ -63,7 +80,7 @@ def _reduce(step: Step, op: Reduce) -> Emit:
         else:
             result = result / op.count if kind == "mean" else result
             result = (result + (zero_point(source) - zero_point(output))).cast(out.buffer.type)
-        b.add(Reduction(out, result, operand, len(out.shape), COMBINATIONS[kind]))
+        b.add(reduction_of(out, result, operand, COMBINATIONS[kind]))
 
     return emit
 

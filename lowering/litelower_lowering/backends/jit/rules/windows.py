@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal
@@ -10,13 +11,18 @@ import numpy as np
 
 from litelower_lowering.backends.jit.expressions import Expr, constant, load, produced
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
-from litelower_lowering.backends.jit.kernels.reduction import Reduction
 from litelower_lowering.backends.jit.kernels.window import Slide, Window
-from litelower_lowering.backends.jit.lowering import Emit, Lowering, rounded, zero_point
+from litelower_lowering.backends.jit.lowering import Emit, Lowering, buffer_for, rounded, zero_point
 from litelower_lowering.backends.jit.rules.arithmetic import Arithmetic, numbered
 from litelower_lowering.backends.jit.rules.base import activated, require, require_activation, rule
-from litelower_lowering.backends.jit.rules.reductions import as_lines
-from litelower_lowering.backends.jit.views import LOWEST, View, table, temporary
+from litelower_lowering.backends.jit.rules.reductions import as_lines, reduction_of
+from litelower_lowering.backends.jit.views import (
+    LARGEST_EXACT_FLOAT,
+    LOWEST,
+    View,
+    table,
+    temporary,
+)
 from litelower_lowering.ops import window as geometry
 from litelower_lowering.ops.convolution import Conv
 from litelower_lowering.ops.fused_activation import Activation
@@ -34,7 +40,20 @@ def is_depthwise(step: Step, op: Conv) -> bool:
     data = step.input()
     if data.rank != 4 or op.groups != data.shape[-1]:
         return False
-    return op.groups > 1 and step.output.shape[-1] // op.groups < 8
+    is_narrow = op.groups > 1 and step.output.shape[-1] // op.groups < 8
+    return is_narrow and (op.arithmetic != "quantized" or _floats_suffice(step, op))
+
+
+def _floats_suffice(step: Step, op: Conv) -> bool:
+    """Whether, for any input, the window kernel's float32 sums are exact to a quarter of a step."""
+    data, weights, bias = op.operands(step)
+    taps = math.prod(op.window.size)
+    largest = taps * buffer_for(data).largest * 2 ** (8 * weights.dtype.itemsize - 1)
+    largest *= 2 if zero_point(weights) or weights.type == "uint8" else 1
+    if bias is not None and data.type != "int16":
+        largest += np.abs(bias.array.astype(np.int64))
+    error = (largest > LARGEST_EXACT_FLOAT) * largest * taps / (2 * LARGEST_EXACT_FLOAT)
+    return bool(np.max(error * op.factors(step)) <= 0.25)
 
 
 def _slides(window: geometry.Window) -> list[Slide]:
@@ -124,6 +143,9 @@ def _pool(step: Step, op: Pool) -> Emit:
     is_global = output.shape[1:3] == (1, 1)
     slides = [] if is_global else _slides(window)
     require(_sees_image(slides, source.shape, output.shape), "some windows see only padding")
+    if source.type in LOWEST and op.kind != "max" and not is_global:
+        most = LARGEST_EXACT_FLOAT // buffer_for(source).largest
+        require(math.prod(window.size) <= most, f"it averages up to {most} {source.type} values")
 
     def finish(count: Expr) -> Expr:
         result = produced() if op.kind == "max" else produced() / count
@@ -152,11 +174,7 @@ def _pool(step: Step, op: Pool) -> Emit:
             view = view.slice(axis, 0, min(size - before, view.shape[axis]))
         lines, out = as_lines(b, view, (1, 2), output)
         result = finish(constant(view.shape[1] * view.shape[2]))
-        b.add(
-            Reduction(
-                out, result, load(lines), len(out.shape), "max" if op.kind == "max" else "add"
-            )
-        )
+        b.add(reduction_of(out, result, load(lines), "max" if op.kind == "max" else "add"))
 
     def emit(b: Lowering) -> None:
         counts = np.outer(*map(_counts, slides, source.shape[1:], output.shape[1:]))
