@@ -4,6 +4,7 @@ import dataclasses
 import io
 import os
 import signal
+import stat
 import threading
 import zipfile
 
@@ -50,7 +51,7 @@ def varied():
 def plain(item):
     """Nested lists and numbers, which compare by value."""
     if dataclasses.is_dataclass(item):
-        names = (field.name for field in dataclasses.fields(item) if field.name != "source")
+        names = {field.name for field in dataclasses.fields(item)} - {"source", "file"}
         return {name: plain(getattr(item, name)) for name in names}
     if isinstance(item, dict):
         return {key: plain(value) for key, value in item.items()}
@@ -192,3 +193,57 @@ def test_an_interrupted_write_leaves_nothing(tmp_path, monkeypatch):
     finally:
         signal.signal(signal.SIGINT, handler)
     assert not list(tmp_path.iterdir())
+
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links, pipes and permissions")
+
+
+@posix_only
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o755])
+def test_a_replaced_file_keeps_its_permissions(mode, tmp_path):
+    (path := tmp_path / "model").write_bytes(b"old")
+    path.chmod(mode)
+    write_atomically(path, b"new")
+    assert (path.read_bytes(), stat.S_IMODE(path.stat().st_mode)) == (b"new", mode)
+
+
+@posix_only
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_link_is_written_through(exists, tmp_path):
+    (tmp_path / "store").mkdir()
+    (link := tmp_path / "latest").symlink_to("store/model")
+    if exists:
+        link.write_bytes(b"old")
+    write_atomically(link, b"new")
+    assert link.is_symlink()
+    assert [path.read_bytes() for path in (tmp_path / "store").iterdir()] == [b"new"]
+
+
+@posix_only
+def test_a_loop_of_links_is_an_error(tmp_path):
+    (link := tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(OSError, match="symbolic links"):
+        write_atomically(link, b"new")
+    assert link.is_symlink()
+
+
+@posix_only
+def test_a_pipe_is_written_into(tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        write_atomically(path, b"new")
+        assert pipe.read() == b"new"
+    assert path.is_fifo()
+
+
+@posix_only
+def test_a_device_is_written_into():
+    reader, terminal = os.openpty()
+    with open(reader, "rb", buffering=0) as screen, open(terminal, "wb"):
+        write_atomically(os.ttyname(terminal), b"new")
+        assert screen.read(3) == b"new"
+
+
+def test_the_longest_name_can_be_written(tmp_path):
+    write_atomically(path := tmp_path / ("n" * 255), b"new")
+    assert path.read_bytes() == b"new"
