@@ -163,6 +163,7 @@ class _Exporter:
     def _tensor(self, value: Value, is_sparse: bool) -> Tensor:
         tensor = Tensor(value.tensor.name, value.type, value.shape, is_variable=value.is_variable)
         tensor.has_rank = not value.dynamic or bool(value.shape)
+        tensor.variants = value.tensor.variants
         if value.dynamic and value.shape:
             tensor.shape_signature = (-1,) * value.rank
         if is_sparse:
@@ -185,6 +186,7 @@ class _Exporter:
             scales=table(quant.scales),
             zero_points=table(quant.zero_points) if quant.zero_points.any() else ABSENT,
             block_size=quant.block,
+            block_shape=(*[1] * (quant.scales.ndim - 1), quant.block),
         )
         return Quantization(np.empty(0, np.float32), np.empty(0, np.int64), details=details)
 

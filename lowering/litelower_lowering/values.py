@@ -11,14 +11,10 @@ import numpy as np
 
 from litelower_lowering import limits
 from litelower_models import schema, storage
-from litelower_models.diagnostics import Code, Fault, brackets
-from litelower_models.graph import Array, Shape, Tensor
+from litelower_models.diagnostics import CODES, Code, Fault, brackets
+from litelower_models.graph import Array, Quantization, Shape, Tensor
+from litelower_models.reader import TENSOR_DECLARATION
 
-TENSOR_DECLARATION = Code(
-    "tensor-declaration",
-    "error",
-    "A tensor needs a known type, sizes that are not negative, and a buffer that exists.",
-)
 QUANTIZATION = Code(
     "quantization",
     "error",
@@ -150,8 +146,11 @@ def declare(subgraph: int, index: int, tensors: Sequence[Tensor]) -> Value:
             check_size(value)
             storage.check_constant(tensor)
             value.source = lambda: storage.decode(tensor)
-        if tensor.quantization and tensor.type in _QUANTIZABLE:
-            value.quant = _quant(tensor, tensors)
+        if tensor.quantization and tensor.quantization.details:
+            check_size(value)
+            value.quant = _blockwise(tensor, tensor.quantization, tensors)
+        elif tensor.quantization and tensor.type in _QUANTIZABLE:
+            value.quant = _affine(tensor, tensor.quantization)
     except Fault as fault:
         fault.prefix(f'tensor {index} "{tensor.name}" ', index)
         raise
@@ -183,15 +182,11 @@ def _check_declaration(tensor: Tensor) -> None:
         raise Fault(limits.LIMIT_EXCEEDED, message)
     if tensor.shape and min(tensor.shape) < 0:
         raise Fault(TENSOR_DECLARATION, f"has a negative size in {brackets(tensor.shape)}")
-    if tensor.storage_problem:
-        raise Fault(TENSOR_DECLARATION, tensor.storage_problem)
+    if problem := tensor.problem:
+        raise Fault(CODES[problem.code], problem.message, fix=problem.fix)
 
 
-def _quant(tensor: Tensor, tensors: Sequence[Tensor]) -> Quant | None:
-    declared = tensor.quantization
-    assert declared is not None
-    if declared.details and declared.details.table == "BlockwiseQuantization":
-        return _blockwise(tensor, tensors, declared.details.fields)
+def _affine(tensor: Tensor, declared: Quantization) -> Quant | None:
     scales, zero_points = declared.scales, declared.zero_points
     if not scales.size:
         return None
@@ -225,23 +220,45 @@ def _extremes(values: Array) -> tuple[Any, Any]:
     return values.min().item(), values.max().item()
 
 
-def _blockwise(tensor: Tensor, tensors: Sequence[Tensor], fields: dict[str, Any]) -> Quant:
-    block = fields["block_size"]
-    if not tensor.shape or block <= 0 or tensor.shape[-1] % block:
-        raise Fault(QUANTIZATION, f"has blocks of {block}, which do not tile its last axis")
-    shape = (*tensor.shape[:-1], tensor.shape[-1] // block)
+def _blockwise(tensor: Tensor, declared: Quantization, tensors: Sequence[Tensor]) -> Quant:
+    """Blocks of any shape are restated as equal runs along the last axis."""
+    assert declared.details is not None
+    scheme, fields, shape = declared.details.table, declared.details.fields, tensor.shape
+    if scheme != "BlockwiseQuantization" or tensor.type not in _QUANTIZABLE or not shape:
+        message = f"has {scheme}, which no kernel reads on {tensor.type} {brackets(shape)}"
+        raise Fault(QUANTIZATION, message, fix="quantize it per tensor, per channel or in blocks")
+    blocks = fields.get("block_shape")
+    if not blocks:
+        if declared.axis not in (0, len(shape) - 1):  # converters leave it at 0 for the last
+            raise Fault(QUANTIZATION, f"has blocks along axis {declared.axis}, not the last")
+        if (size := fields["block_size"]) <= 0 or shape[-1] % size:
+            raise Fault(QUANTIZATION, f"has blocks of {size}, which do not tile its last axis")
+        blocks = (*[1] * (len(shape) - 1), size)
+    if len(blocks) != len(shape) or min(blocks) <= 0:
+        raise Fault(QUANTIZATION, f"has blocks of {brackets(blocks)} in {brackets(shape)}")
+    counts = tuple(-(-size // block) for size, block in zip(shape, blocks, strict=True))
+    run = math.gcd(blocks[-1], shape[-1])  # the last block may be cut short
 
-    def per_block(index: int, types: Sequence[str]) -> Array:
+    def per_run(index: int, types: Sequence[str]) -> Array:
         table = tensors[index] if 0 <= index < len(tensors) else None
         if table is None or table.data is None or table.sparsity or table.type not in types:
             raise Fault(QUANTIZATION, f"takes its blocks from tensor {index}, no usable constant")
         _check_declaration(table)
-        if math.prod(table.shape) != math.prod(shape):
-            raise Fault(QUANTIZATION, f"has {math.prod(shape)} blocks, unlike tensor {index}")
         storage.check_constant(table)
-        return storage.decode(table, aligned=False).reshape(shape)  # a view, so nothing is read
+        values = storage.decode(table, aligned=False)  # a view, so nothing is read
+        if fields.get("block_shape") and values.ndim == len(shape):
+            fits = all(n in (1, count) for n, count in zip(values.shape, counts, strict=True))
+        elif fits := values.size == math.prod(counts):
+            values = values.reshape(counts)
+        if not fits:
+            raise Fault(QUANTIZATION, f"has {brackets(counts)} blocks, unlike tensor {index}")
+        values = np.broadcast_to(values, counts)
+        for axis, (size, block) in enumerate(zip(shape, blocks, strict=True)):
+            if (stride := run if axis == len(shape) - 1 else 1) != block:
+                values = values.take(np.arange(0, size, stride) // block, axis)
+        return values
 
-    scales = per_block(fields["scales"], ("float16", "float32"))
+    scales = per_run(fields["scales"], ("float16", "float32"))
     if fields["zero_points"] < 0:
-        return Quant(scales, np.broadcast_to(np.int8(0), shape), block=block)
-    return Quant(scales, per_block(fields["zero_points"], sorted(_QUANTIZABLE)), block=block)
+        return Quant(scales, np.broadcast_to(np.int8(0), scales.shape), block=run)
+    return Quant(scales, per_run(fields["zero_points"], sorted(_QUANTIZABLE)), block=run)

@@ -16,7 +16,7 @@ from litelower_models.graph import Array
 _U32 = Struct("<I").unpack_from
 _I32 = Struct("<i").unpack_from
 _U16 = Struct("<H").unpack_from
-_MOST_FIELDS = 16
+_PADDED_FIELDS = 16  # fields up to this number can be asked for without a check
 
 
 class DamagedError(Exception):
@@ -43,8 +43,10 @@ class Flatbuffer:
         size = _U16(self.view, position)[0] if position >= 0 else 0
         if size < 4:
             raise DamagedError(f"a table has no valid layout at byte {position}")
-        count = min((size - 4) // 2, _MOST_FIELDS)
-        offsets = unpack_from(f"<{count}H", self.view, position + 4) + (0,) * (_MOST_FIELDS - count)
+        count = (size - 4) // 2
+        self.spend(count)
+        offsets = unpack_from(f"<{count}H", self.view, position + 4)
+        offsets += (0,) * (_PADDED_FIELDS - count)
         self.layouts[position] = offsets
         return offsets
 
@@ -60,6 +62,12 @@ class Table:
     def scalar(self, field: int, code: str, default: int = 0) -> Any:
         offset = self._offsets[field]
         return unpack_from(code, self._view, self.position + offset)[0] if offset else default
+
+    def field_beyond(self, count: int) -> int | None:
+        """The number of a field that is set, and is not among the first `count`."""
+        rest = self._offsets[count:]
+        self._file.spend(len(rest) // _PADDED_FIELDS)
+        return count + rest.index(max(rest)) if any(rest) else None
 
     def content(self) -> bytes:
         """Its layout and its own bytes. Tables of scalars with equal content are equal."""

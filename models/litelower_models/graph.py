@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
+
+from litelower_models.diagnostics import Diagnostic
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -58,7 +61,8 @@ class Tensor:
     has_rank: bool = False
     is_variable: bool = False
     sparsity: Sparsity | None = None
-    storage_problem: str | None = None  # why the bytes that it refers to cannot be had
+    variants: tuple[Tensor, ...] = ()  # the type and shape of what a variant tensor holds
+    problem: Diagnostic | None = None  # why it could not be read whole; the tensor is the subject
 
 
 @dataclass(slots=True, eq=False)
@@ -71,6 +75,9 @@ class Node:
     custom_options: bytes = b""
     intermediates: tuple[int, ...] = ()
     version: int = 1
+    mutating_inputs: tuple[bool, ...] = ()  # a remark of the converter's, which no kernel reads
+    debug_index: int = ABSENT  # into the "debug_metadata" entry
+    problem: Diagnostic | None = None  # why it could not be read whole
 
 
 @dataclass(slots=True, eq=False)
@@ -80,6 +87,7 @@ class Subgraph:
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
     name: str = ""
+    debug_index: int = ABSENT
 
 
 @dataclass(slots=True)
@@ -96,7 +104,11 @@ class Model:
     signatures: list[Signature] = field(default_factory=list)
     metadata: dict[str, Array] = field(default_factory=dict)
     description: str = ""
-    source: memoryview | None = None  # the whole file, with anything appended to the flatbuffer
+    source: memoryview | None = None  # the whole file, if that alone makes this model
+    file: memoryview | None = None  # the .tflite file, with anything appended to the flatbuffer
+    weight_files: tuple[Path, ...] = ()  # the other files that its constants were read from
+    unnamed_metadata: tuple[Array, ...] = ()
+    warnings: tuple[Diagnostic, ...] = ()  # of what could not be read outside tensors and nodes
 
     def stored_bytes(self) -> int:
         """The size of its constants as they are stored."""

@@ -75,7 +75,7 @@ def appended_file(model: Model, name: str) -> bytes | None:
     """A file from the ZIP archive that follows the flatbuffer, if it can be had."""
     try:
         with (
-            zipfile.ZipFile(io.BytesIO(model.source or b"")) as archive,
+            zipfile.ZipFile(io.BytesIO(model.file or b"")) as archive,
             archive.open(name) as file,
         ):
             return file.read(_LARGEST_FILE_BYTES)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import struct
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
 from litelower_models import schema
-from litelower_models.calls import LIMIT_EXCEEDED, check_calls, check_node_count
-from litelower_models.diagnostics import Code, ModelError
+from litelower_models.calls import check_calls, check_node_count
+from litelower_models.diagnostics import Code, Diagnostic, ModelError
+from litelower_models.external import WeightFiles, whole_file
 from litelower_models.flatbuffer import DamagedError, Flatbuffer, Table
 from litelower_models.graph import (
+    ABSENT,
     Array,
     Model,
     Node,
@@ -39,6 +41,46 @@ DAMAGED_FILE = Code(
     "The file starts like a .tflite model, but its tables cannot be followed. Most often a "
     "download or a copy was cut short.",
 )
+TENSOR_DECLARATION = Code(
+    "tensor-declaration",
+    "error",
+    "A tensor needs a known type, sizes that are not negative, and a buffer that exists.",
+)
+UNKNOWN_FIELD = Code(
+    "unknown-field",
+    "error",
+    "A tensor or a node sets a field or a value that litelower does not know, most often because "
+    "a newer converter wrote the file. It may change the results, so it is not ignored.",
+)
+UNKNOWN_MODEL_FIELD = Code(
+    "unknown-model-field",
+    "warning",
+    "The model, a subgraph, a signature or a metadata entry sets a field that litelower does not "
+    "know. No tensor or node depends on it, so the model runs, but it cannot be rewritten.",
+)
+UPGRADE = "upgrade litelower and ai-edge-litert, or make the model with an older converter"
+
+# How many fields of each table are read here. Option tables are read by the installed schema.
+FIELDS_READ = {
+    "Model": 10,
+    "SubGraph": 6,
+    "Tensor": 11,
+    "VariantSubType": 3,
+    "QuantizationParameters": 7,
+    "SparsityParameters": 3,
+    "DimensionMetadata": 6,
+    "Int32Vector": 1,
+    "Uint16Vector": 1,
+    "Uint8Vector": 1,
+    "Operator": 14,
+    "OperatorCode": 4,
+    "Buffer": 3,
+    "ExternalBuffer": 5,
+    "ExternalBufferGroup": 1,
+    "Metadata": 2,
+    "SignatureDef": 5,
+    "TensorMap": 2,
+}
 
 _HEAD = 256
 _FOREIGN: tuple[tuple[Callable[[bytes], bool], str], ...] = (
@@ -65,26 +107,30 @@ _FOREIGN: tuple[tuple[Callable[[bytes], bool], str], ...] = (
         "this looks like an ONNX model or another protocol buffer; export it as .tflite first",
     ),
 )
-_SPARSE_INDEX_TYPES: dict[int, type[np.generic]] = {1: np.int32, 2: np.uint16, 3: np.uint8}
+_SPARSE_VECTORS: dict[int, tuple[str, type[np.generic]]] = {
+    1: ("Int32Vector", np.int32),
+    2: ("Uint16Vector", np.uint16),
+    3: ("Uint8Vector", np.uint8),
+}
 
 
 def read_model(source: ModelSource, *, mapped: bool = False) -> Model:
     """Read a path or bytes. Raises OSError for a missing file and ModelError for a bad one.
 
-    Weights are views of one buffer. With `mapped` that is the file itself, so they are read only
-    if they are used, and the model must not outlive a change to the file.
+    Weights are views of one buffer for each file. With `mapped` that is the file itself, so they
+    are read only if they are used, and the model must not outlive a change to the file.
     """
     if isinstance(source, Model):
         return source
     if isinstance(source, str | os.PathLike):
-        view = _open(source, mapped)
+        view, path = _open(source, mapped), Path(os.fsdecode(source))
     elif isinstance(source, bytes | bytearray | memoryview):
-        view = memoryview(bytes(source))
+        view, path = memoryview(bytes(source)), None
         _check_format(bytes(view[:_HEAD]))
     else:
         raise TypeError(f"a model is a path or bytes, not {type(source).__name__}")
     try:
-        return _Reader(view).model()
+        return _Reader(view, WeightFiles(path, mapped)).model()
     except (DamagedError, struct.error) as error:
         cause = error if isinstance(error, DamagedError) else "a table lies past its end"
         message = f"the file ({len(view)} bytes) is truncated or damaged: {cause}"
@@ -103,27 +149,25 @@ def _open(path: str | os.PathLike[str], mapped: bool) -> memoryview:
         _check_format(head := file.read(_HEAD))
         if not file.seekable():  # a pipe
             return memoryview(head + file.read())
-        if mapped:
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        file.seek(0)
-        try:
-            return memoryview(file.read(size := os.fstat(file.fileno()).st_size))
-        except MemoryError:
-            message = f"the file's {size} bytes are more memory than this process can have"
-            raise ModelError([LIMIT_EXCEEDED(message)]) from None
+        return whole_file(file, mapped)
 
 
 class _Reader:
     """Field numbers are those of the TFLite schema."""
 
-    def __init__(self, view: memoryview) -> None:
-        self._view = view
+    def __init__(self, view: memoryview, weight_files: WeightFiles) -> None:
+        self._view, self._weight_files = view, weight_files
         self._file = Flatbuffer(view)
         self._plain_options: dict[tuple[str, bytes], dict[str, object]] = {}
-        self._root = self._file.root()
-        check_node_count(sum(graph.length(3) for graph in self._root.tables(2)))
-        self._buffers = [self._buffer(table) for table in self._root.tables(4)]
-        self._opcodes = [_opcode(table) for table in self._root.tables(1)]
+        # What was not understood, until the tensor or node that it is part of takes it.
+        self._unknown: list[str] = []
+        self._root = root = self._file.root()
+        check_node_count(sum(graph.length(3) for graph in root.tables(2)))
+        self._buffers, self._opcodes = root.tables(4), root.tables(1)
+        self._data = [self._buffer(table) for table in self._buffers]
+        self._operators = [_opcode(table) for table in self._opcodes]
+        self._groups = root.tables(8)
+        self._external = {table.scalar(0, "<I"): table for table in reversed(root.tables(9))}
 
     def model(self) -> Model:
         root = self._root
@@ -132,15 +176,39 @@ class _Reader:
         subgraphs = [self._subgraph(table) for table in root.tables(2)]
         if not subgraphs:
             raise DamagedError("it has no subgraph")
-        metadata = {
-            entry.text(0): data
-            for entry in root.tables(6)
-            if (index := entry.scalar(1, "<I")) < len(self._buffers)
-            and (data := self._buffers[index]) is not None
-        }
-        signatures = [_signature(table) for table in root.tables(7)]
-        check_calls(model := Model(subgraphs, signatures, metadata, root.text(3), self._view))
+        self._check(root, "Model")
+        self._tables(root, 2, "SubGraph")
+        entries = self._tables(root, 6, "Metadata")
+        model = Model(
+            subgraphs,
+            [self._signature(table) for table in self._tables(root, 7, "SignatureDef")],
+            {entry.text(0): self._metadata(entry.scalar(1, "<I")) for entry in entries},
+            root.text(3),
+            source=None if self._weight_files.contents else self._view,
+            file=self._view,
+            weight_files=tuple(self._weight_files.contents),
+            unnamed_metadata=tuple(map(self._metadata, root.ints(5))),
+        )
+        model.warnings = tuple(
+            UNKNOWN_MODEL_FIELD(f"the model sets {field}, which is unknown here", fix=UPGRADE)
+            for field in dict.fromkeys(self._unknown)
+        )
+        check_calls(model)
         return model
+
+    def _check(self, table: Table, name: str) -> None:
+        field = table.field_beyond(FIELDS_READ.get(name) or schema.field_count(name))
+        if field is not None:
+            self._unknown.append(f"field {field} of {name}")
+
+    def _tables(self, owner: Table, field: int, name: str) -> list[Table]:
+        for table in (tables := owner.tables(field)):
+            self._check(table, name)
+        return tables
+
+    def _problem(self, subject: str = "") -> Diagnostic:
+        first, self._unknown = self._unknown[0], []
+        return UNKNOWN_FIELD(f"{subject}sets {first}, which is unknown here", fix=UPGRADE)
 
     def _stored_outside(self, offset: int, size: int) -> Array:
         if offset + size > len(self._view):
@@ -148,70 +216,135 @@ class _Reader:
         return np.frombuffer(self._view, np.uint8, size, offset)
 
     def _buffer(self, table: Table) -> Array | None:
-        offset = table.scalar(1, "<Q")
-        if offset > 1:  # 1 is the converter's placeholder
-            data: Array | None = self._stored_outside(offset, table.scalar(2, "<Q"))
-        else:
-            data = table.weights(0)
-        return data if data is not None and data.size else None
+        data, offset = table.weights(0), table.scalar(1, "<Q")
+        if not data.size and offset > 1:  # 1 is the converter's placeholder
+            data = self._stored_outside(offset, table.scalar(2, "<Q"))
+        return data if data.size else None
+
+    def _stored(self, index: int) -> Array | None:
+        self._check(self._buffers[index], "Buffer")
+        return self._data[index]
+
+    def _metadata(self, index: int) -> Array:
+        data = self._stored(index) if 0 <= index < len(self._buffers) else None
+        return np.empty(0, np.uint8) if data is None else data
 
     def _subgraph(self, table: Table) -> Subgraph:
         tensors = [self._tensor(tensor) for tensor in table.tables(0)]
         nodes = [self._node(node) for node in table.tables(3)]
-        return Subgraph(tensors, nodes, table.ints(1), table.ints(2), table.text(4))
+        debug_index = table.scalar(5, "<i", ABSENT)
+        return Subgraph(tensors, nodes, table.ints(1), table.ints(2), table.text(4), debug_index)
 
     def _tensor(self, table: Table) -> Tensor:
-        code, buffer = table.scalar(1, "<b"), table.scalar(2, "<I")
+        self._check(table, "Tensor")
         tensor = Tensor(
             name=table.text(3),
-            type=schema.TYPE_NAMES.get(code) or f"type {code}",
+            type=_type(table),
             shape=table.ints(0),
             quantization=self._quantization(table.table(4)),
             shape_signature=table.ints(7) or None,
             has_rank=bool(table.scalar(8, "<B")),
             is_variable=bool(table.scalar(5, "<B")),
-            sparsity=_sparsity(table.table(6)),
+            sparsity=self._sparsity(table.table(6)),
         )
-        if table.scalar(10, "<I"):
-            tensor.storage_problem = "is stored in an external file"
-        elif 0 < buffer < len(self._buffers):
-            tensor.data = self._buffers[buffer]
+        if table.target(9):
+            tensor.variants = tuple(
+                Tensor("", _type(each), each.ints(0), has_rank=bool(each.scalar(2, "<B")))
+                for each in self._tables(table, 9, "VariantSubType")
+            )
+        buffer, external = table.scalar(2, "<I"), table.scalar(10, "<I")
+        if 0 < buffer < len(self._buffers):
+            tensor.data = self._stored(buffer)
         elif buffer:
-            tensor.storage_problem = f"refers to buffer {buffer} of {len(self._buffers)}"
+            tensor.problem = TENSOR_DECLARATION(f"refers to buffer {buffer} of {len(self._data)}")
+        if external:
+            self._load_external(tensor, external)
+        if self._unknown:
+            tensor.problem = self._problem()
         return tensor
+
+    def _load_external(self, tensor: Tensor, number: int) -> None:
+        entry = self._external.get(number)
+        if entry is None or (group := entry.scalar(1, "<I")) >= len(self._groups):
+            message = f"refers to external buffer {number}, for which the model names no file"
+            tensor.problem = TENSOR_DECLARATION(message)
+        elif tensor.data is not None or tensor.is_variable:
+            rival = "is a variable" if tensor.is_variable else "has a buffer in the model"
+            tensor.problem = TENSOR_DECLARATION(f"is stored in an external file, but also {rival}")
+        else:
+            self._check(entry, "ExternalBuffer")
+            self._check(self._groups[group], "ExternalBufferGroup")
+            if (packing := entry.text(4)) not in ("", "unpacked"):
+                self._unknown.append(f'the packing "{packing}"')
+            place = entry.scalar(2, "<Q"), entry.scalar(3, "<Q")
+            data = self._weight_files.slice(os.fsdecode(self._groups[group].blob(0)), *place)
+            tensor.data = data if data.size else None
 
     def _quantization(self, table: Table | None) -> Quantization | None:
         if table is None:
             return None
-        scales, minimum = table.array(2, np.float32), table.array(0, np.float32)
-        details = self._union(table, 4, "QuantizationDetails")
-        if scales is None and minimum is None and details is None:
+        self._check(table, "QuantizationParameters")
+        if table.field_beyond(0) is None:  # converters give every tensor an empty table
             return None
-        zero_points = table.array(3, np.int64)
+        scales, zero_points = table.array(2, np.float32), table.array(3, np.int64)
         return Quantization(
             scales=np.empty(0, np.float32) if scales is None else scales,
             zero_points=np.empty(0, np.int64) if zero_points is None else zero_points,
             axis=table.scalar(6, "<i"),
-            minimum=minimum,
+            minimum=table.array(0, np.float32),
             maximum=table.array(1, np.float32),
-            details=details,
+            details=self._union(table, 4, "QuantizationDetails"),
         )
+
+    def _sparsity(self, table: Table | None) -> Sparsity | None:
+        if table is None:
+            return None
+        self._check(table, "SparsityParameters")
+        dimensions = tuple(map(self._dimension, self._tables(table, 2, "DimensionMetadata")))
+        return Sparsity(table.ints(0), table.ints(1), dimensions)
+
+    def _dimension(self, table: Table) -> SparseDimension:
+        dimension = SparseDimension(table.scalar(1, "<i"))
+        if (kind := table.scalar(0, "<b")) == 1:
+            dimension.segments, dimension.indices = self._indices(table, 2), self._indices(table, 4)
+        elif kind:
+            self._unknown.append(f"the sparse format {kind}")
+        return dimension
+
+    def _indices(self, owner: Table, field: int) -> Array:
+        kind, vector, values = owner.scalar(field, "<B"), owner.table(field + 1), None
+        if kind in _SPARSE_VECTORS and vector:
+            name, dtype = _SPARSE_VECTORS[kind]
+            self._check(vector, name)
+            values = vector.array(0, dtype)
+        return np.empty(0, np.int32) if values is None else values
 
     def _node(self, table: Table) -> Node:
         index = table.scalar(0, "<I")
         if index >= len(self._opcodes):
             raise DamagedError(f"a node uses operator code {index} of {len(self._opcodes)}")
-        op, is_custom, version = self._opcodes[index]
-        custom_options = table.blob(5)
-        if (offset := table.scalar(9, "<Q")) > 1:
-            custom_options = self._stored_outside(offset, table.scalar(10, "<Q")).tobytes()
-        self._file.spend(len(custom_options) // 16)
-        options = self._union(table, 3, "BuiltinOptions")
-        options = options or self._union(table, 11, "BuiltinOptions2")
-        return Node(
-            op, table.ints(1), table.ints(2), options, is_custom, custom_options, table.ints(8),
-            version,
-        )  # fmt: skip
+        op, is_custom, version = self._operators[index]
+        node = Node(op, table.ints(1), table.ints(2), None, is_custom, table.blob(5), table.ints(8))
+        node.version, node.debug_index = version, table.scalar(13, "<i", ABSENT)
+        node.mutating_inputs = tuple(map(bool, table.blob(7)))
+        if not node.custom_options and (offset := table.scalar(9, "<Q")) > 1:
+            node.custom_options = self._stored_outside(offset, table.scalar(10, "<Q")).tobytes()
+        self._file.spend(len(node.custom_options) // 16)
+        first = self._union(table, 3, "BuiltinOptions")
+        second = self._union(table, 11, "BuiltinOptions2")
+        node.options = first or second
+        if self._unknown and node.options and op == "RESHAPE" and len(node.inputs) > 1:
+            # Its options are never used, whatever they hold.
+            node.options, self._unknown = Options(f"unreadable {node.options.table}"), []
+        if first and second:
+            self._unknown.append(f"{second.table} beside {first.table}")
+        if kind := table.scalar(6, "<b"):
+            self._unknown.append(f"the custom options format {kind}")
+        self._check(table, "Operator")
+        self._check(self._opcodes[index], "OperatorCode")
+        if self._unknown:
+            node.problem = self._problem("it ")
+        return node
 
     def _union(self, owner: Table, field: int, union: str) -> Options | None:
         """The table of a union field. One that cannot be read keeps its name, with no fields."""
@@ -222,7 +355,8 @@ class _Reader:
         if name is None:
             return Options(f"unknown table {kind}")
         try:
-            key = name, Table(self._file, position).content()
+            self._check(table := Table(self._file, position), name)
+            key = name, table.content()
             if (known := self._plain_options.get(key)) is not None:
                 return Options(name, dict(known))
             options = schema.read_options(name, self._view, position)
@@ -235,6 +369,18 @@ class _Reader:
             self._plain_options[key] = dict(options.fields)
         return options
 
+    def _signature(self, table: Table) -> Signature:
+        inputs, outputs = (
+            {entry.text(0): entry.scalar(1, "<I") for entry in self._tables(table, i, "TensorMap")}
+            for i in (0, 1)
+        )
+        return Signature(table.text(2), table.scalar(4, "<I"), inputs, outputs)
+
+
+def _type(table: Table) -> str:
+    code = table.scalar(1, "<b")
+    return schema.TYPE_NAMES.get(code) or f"type {code}"
+
 
 def _opcode(table: Table) -> tuple[str, bool, int]:
     # Old files fill only the first field, and some new ones only the second.
@@ -242,28 +388,3 @@ def _opcode(table: Table) -> tuple[str, bool, int]:
     name = schema.enum_names("BuiltinOperator").get(code, f"BUILTIN_{code}")
     is_custom = name == "CUSTOM"
     return table.text(1) if is_custom else name, is_custom, table.scalar(2, "<i", 1)
-
-
-def _signature(table: Table) -> Signature:
-    inputs, outputs = (
-        {entry.text(0): entry.scalar(1, "<I") for entry in table.tables(field)} for field in (0, 1)
-    )
-    return Signature(table.text(2), table.scalar(4, "<I"), inputs, outputs)
-
-
-def _sparsity(table: Table | None) -> Sparsity | None:
-    if table is None:
-        return None
-    dimensions = tuple(
-        SparseDimension(entry.scalar(1, "<i"), _sparse_indices(entry, 2), _sparse_indices(entry, 4))
-        if entry.scalar(0, "<b")
-        else SparseDimension(entry.scalar(1, "<i"))
-        for entry in table.tables(2)
-    )
-    return Sparsity(table.ints(0), table.ints(1), dimensions)
-
-
-def _sparse_indices(entry: Table, field: int) -> Array:
-    dtype, vector = _SPARSE_INDEX_TYPES.get(entry.scalar(field, "<B")), entry.table(field + 1)
-    values = vector.array(0, dtype) if dtype and vector else None
-    return np.empty(0, np.int32) if values is None else values

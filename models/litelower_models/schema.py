@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,14 @@ def _attributes(table: str) -> dict[str, str]:
     """The generated attribute behind each of a table's fields."""
     names = vars(getattr(generated, table + "T")())
     return {re.sub("([A-Z])", r"_\1", name).lower(): name for name in names}
+
+
+@cache
+def field_count(table: str) -> int:
+    """How many fields the installed schema gives a table, deprecated ones included."""
+    counts: list[int] = []
+    getattr(generated, table + "Start")(SimpleNamespace(StartObject=counts.append))
+    return counts[0]
 
 
 def make_options(table: str, **fields: Any) -> Options:

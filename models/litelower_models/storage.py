@@ -31,7 +31,6 @@ _CARRIERS = {
     "int4": "int8",
     "uint4": "uint8",
     "int2": "int8",
-    "bfloat16": "uint16",
     "float8_e4m3fn": "uint8",
     "float8_e5m2": "uint8",
     "string": "object",
@@ -43,6 +42,10 @@ _CARRIERS = {
 @cache
 def dtype_of(tensor_type: str) -> np.dtype[Any]:
     """The NumPy type that holds elements of a tensor type."""
+    if tensor_type == "bfloat16":
+        import ml_dtypes  # slow to import
+
+        return np.dtype(ml_dtypes.bfloat16)
     return np.dtype(_CARRIERS.get(tensor_type, tensor_type))
 
 

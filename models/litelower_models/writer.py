@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import flatbuffers
 import numpy as np
 
 from litelower_models import schema
+from litelower_models.diagnostics import Diagnostic, ModelError
 from litelower_models.graph import (
     Array,
     Model,
@@ -20,6 +23,7 @@ from litelower_models.graph import (
     Subgraph,
     Tensor,
 )
+from litelower_models.reader import UNKNOWN_FIELD, UPGRADE
 
 _generated: Any = schema.generated  # type: ignore[attr-defined]
 _ALIGNMENT = 16
@@ -29,12 +33,17 @@ _SPARSE_VECTORS = {"int32": "Int32Vector", "uint16": "Uint16Vector", "uint8": "U
 
 
 def write_model(model: Model, *, buffers_by_offset: bool = False) -> bytes:
-    """The file's bytes. Buffers follow the flatbuffer when asked, or when they cannot fit in it."""
+    """The file's bytes. Buffers follow the flatbuffer when asked, or when they cannot fit in it.
+
+    Raises ModelError if a part of the model could not be read, and so would be lost.
+    """
     return b"".join(model_pieces(model, buffers_by_offset=buffers_by_offset))
 
 
 def model_pieces(model: Model, *, buffers_by_offset: bool = False) -> list[bytes | memoryview]:
     """`write_model` in parts. A buffer that follows the flatbuffer is a view, and is not read."""
+    if loss := next(_losses(model), None):
+        raise ModelError([loss])
     writer = _Writer()
     root = writer.model(model)
     total = sum(data.size for data in writer.buffers)
@@ -51,6 +60,26 @@ def model_pieces(model: Model, *, buffers_by_offset: bool = False) -> list[bytes
         pieces += [bytes(gap), data.data]
         end += gap + data.size
     return [_finish(root, 0), *pieces]
+
+
+def _losses(model: Model) -> Iterator[Diagnostic]:
+    for warning in model.warnings:
+        yield UNKNOWN_FIELD(f"{warning.message} and would be lost", fix=warning.fix)
+    for number, graph in enumerate(model.subgraphs):
+        for index, tensor in enumerate(graph.tensors):
+            details = tensor.quantization and tensor.quantization.details
+            if problem := tensor.problem or _lost_table(details, ""):
+                message = f'tensor {index} "{tensor.name}" {problem.message}'
+                yield replace(problem, message=message, subgraph=number, tensor=index)
+        for index, node in enumerate(graph.nodes):
+            if problem := node.problem or _lost_table(node.options, "it "):
+                yield replace(problem, subgraph=number, node=index, op=node.op)
+
+
+def _lost_table(options: Options | None, subject: str) -> Diagnostic | None:
+    if options is None or not options.table.startswith("unknown "):
+        return None
+    return UNKNOWN_FIELD(f"{subject}has the {options.table}, which would be lost", fix=UPGRADE)
 
 
 def _finish(root: Any, size_hint: int) -> bytes:
@@ -91,6 +120,7 @@ class _Writer:
                 _generated.MetadataT(name=name, buffer=self._buffer(data))
                 for name, data in model.metadata.items()
             ],
+            metadataBuffer=[self._buffer(data) for data in model.unnamed_metadata] or None,
             signatureDefs=[_signature(signature) for signature in model.signatures],
         )
 
@@ -109,12 +139,13 @@ class _Writer:
             outputs=subgraph.outputs,
             operators=[self._node(node) for node in subgraph.nodes],
             name=subgraph.name or None,
+            debugMetadataIndex=subgraph.debug_index,
         )
 
     def _tensor(self, tensor: Tensor) -> Any:
         return _generated.TensorT(
             shape=tensor.shape,
-            type=schema.TYPE_CODES[tensor.type],
+            type=_type(tensor),
             buffer=self._buffer(tensor.data),
             name=tensor.name,
             quantization=tensor.quantization and _quantization(tensor.quantization),
@@ -122,6 +153,13 @@ class _Writer:
             sparsity=tensor.sparsity and _sparsity(tensor.sparsity),
             shapeSignature=tensor.shape_signature,
             hasRank=tensor.has_rank,
+            variantTensors=[
+                _generated.VariantSubTypeT(
+                    shape=each.shape, type=_type(each), hasRank=each.has_rank
+                )
+                for each in tensor.variants
+            ]
+            or None,
         )
 
     def _node(self, node: Node) -> Any:
@@ -134,10 +172,17 @@ class _Writer:
             if node.custom_options
             else None,
             intermediates=node.intermediates or None,
+            mutatingVariableInputs=node.mutating_inputs or None,
+            debugMetadataIndex=node.debug_index,
         )
         packed.builtinOptionsType, packed.builtinOptions = _union("BuiltinOptions", node.options)
         packed.builtinOptions2Type, packed.builtinOptions2 = _union("BuiltinOptions2", node.options)
         return packed
+
+
+def _type(tensor: Tensor) -> int:
+    code = schema.TYPE_CODES.get(tensor.type)
+    return int(tensor.type.removeprefix("type ")) if code is None else code
 
 
 def _union(union: str, options: Options | None) -> tuple[int, Any]:

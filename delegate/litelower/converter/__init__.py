@@ -137,7 +137,7 @@ def _check_output(output: Path, inputs: list[Path]) -> None:
 
 def _with_appended_files(content: bytes, source: Model) -> bytes:
     """Label files travel in a ZIP archive after the flatbuffer, whose offsets count from byte 0."""
-    original, result = io.BytesIO(source.source or b""), io.BytesIO(content)
+    original, result = io.BytesIO(source.file or b""), io.BytesIO(content)
     if not zipfile.is_zipfile(original):
         return content
     try:
@@ -151,7 +151,7 @@ def _with_appended_files(content: bytes, source: Model) -> bytes:
 
 def _summarise(model: Model) -> Summary:
     stock = predict_stock(model)
-    return Summary(len(model.source or b""), stock.nodes, stock.partitions, len(stock.left_out))
+    return Summary(len(model.file or b""), stock.nodes, stock.partitions, len(stock.left_out))
 
 
 def _stock_refusal(content: bytes) -> str | None:

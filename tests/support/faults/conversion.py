@@ -1,10 +1,11 @@
-"""Models that `convert` refuses."""
+"""Files that cannot be read whole, and models that `convert` refuses."""
 
 from pathlib import Path
 from subprocess import CompletedProcess
 from unittest import mock
 
 import litelower
+from support import raw_models
 from support.faults import fault
 
 
@@ -30,3 +31,18 @@ def tensorflow_crashes(b):
         mock.patch("subprocess.run", return_value=CompletedProcess([], -11, b"", b"")),
     ):
         litelower.convert("model.keras")
+
+
+@fault("external-weights", node=None)
+def external_weights_without_a_path(b):
+    return raw_models.pack(raw_models.external_adder())
+
+
+@fault("unknown-field")
+def buffer_of_a_newer_schema(b):
+    return raw_models.pack_with_newer_field(raw_models.adder(), "Buffer")
+
+
+@fault("unknown-model-field", node=None)
+def model_of_a_newer_schema(b):
+    return raw_models.pack_with_newer_field(raw_models.adder(), "Model")
