@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from litelower_lowering.analysis import SUBGRAPH_CALL
+from litelower_lowering.boundary import inputs_of, outputs_of
 from litelower_lowering.steps import Consumer, Step
 from litelower_lowering.values import Quant, Value
 from litelower_models import schema, storage
@@ -101,8 +102,7 @@ def export_steps(
 ) -> Model:
     """A model of `steps`, which are of one graph and in execution order.
 
-    Folded values become constants. By default the inputs are what the steps read and do not
-    write, in order of first use, and the outputs are what they write and do not read.
+    Folded values become constants. The inputs and outputs are by default the steps' boundary.
     """
     specs = [canonical(step) for step in steps]
     return export_specs(specs, inputs, outputs, steps[0].analysis.model if steps else None)
@@ -115,18 +115,48 @@ def export_specs(
     origin: Model | None = None,
 ) -> Model:
     """Like `export_steps`. Subgraphs that the nodes call are copied from `origin` as they are."""
-    written = dict.fromkeys(value for spec in specs for value in spec.outputs)
-    read = dict.fromkeys(value for spec in specs for value in spec.operands)
-    if inputs is None:
-        inputs = [v for v in read if v not in written and not v.is_constant and not v.is_variable]
-    if outputs is None:
-        outputs = [value for value in written if value not in read]
-    exporter = _Exporter({*inputs, *written}, origin)
+    inputs = inputs_of(specs) if inputs is None else inputs
+    outputs = outputs_of(specs) if outputs is None else outputs
+    exporter = _Exporter({*inputs, *(value for spec in specs for value in spec.outputs)}, origin)
     graph = exporter.graph
     graph.inputs = exporter.tensors(inputs)
     graph.nodes = [exporter.node(spec) for spec in specs]
     graph.outputs = exporter.tensors(outputs)
     return exporter.model
+
+
+def add_tensor(
+    graph: Subgraph, value: Value, *, keep_sparse: bool = False, is_computed: bool = False
+) -> int:
+    """Declare a value in `graph`, after any tables of its blocks, and return its index."""
+    tensor = Tensor(value.tensor.name, value.type, value.shape, is_variable=value.is_variable)
+    tensor.has_rank, tensor.variants = not value.dynamic or bool(value.shape), value.tensor.variants
+    if value.dynamic and value.shape:
+        tensor.shape_signature = (-1,) * value.rank
+    if keep_sparse:
+        tensor.data, tensor.sparsity = value.tensor.data, value.tensor.sparsity
+    elif value.is_constant and not is_computed and value.size:
+        tensor.data = storage.encode(value.array, value.type)
+    tensor.quantization = value.quant and _quantization(graph, value.quant)
+    graph.tensors.append(tensor)
+    return len(graph.tensors) - 1
+
+
+def _quantization(graph: Subgraph, quant: Quant) -> Quantization:
+    if not quant.block:
+        return Quantization(quant.scales, quant.zero_points, quant.axis or 0)
+
+    def table(array: Array) -> int:
+        return add_tensor(graph, new_value(array.shape, array.dtype.name, source=array))
+
+    details = schema.make_options(
+        "BlockwiseQuantization",
+        scales=table(quant.scales),
+        zero_points=table(quant.zero_points) if quant.zero_points.any() else ABSENT,
+        block_size=quant.block,
+        block_shape=(*[1] * (quant.scales.ndim - 1), quant.block),
+    )
+    return Quantization(np.empty(0, np.float32), np.empty(0, np.int64), details=details)
 
 
 class _Exporter:
@@ -155,40 +185,10 @@ class _Exporter:
     def _index(self, value: Value, keep_sparse: bool) -> int:
         key = value, keep_sparse and value.tensor.sparsity is not None
         if key not in self._tensors:
-            tensor = self._tensor(*key)
-            self._tensors[key] = len(self.graph.tensors)
-            self.graph.tensors.append(tensor)
+            self._tensors[key] = add_tensor(
+                self.graph, value, keep_sparse=key[1], is_computed=value in self._computed
+            )
         return self._tensors[key]
-
-    def _tensor(self, value: Value, is_sparse: bool) -> Tensor:
-        tensor = Tensor(value.tensor.name, value.type, value.shape, is_variable=value.is_variable)
-        tensor.has_rank = not value.dynamic or bool(value.shape)
-        tensor.variants = value.tensor.variants
-        if value.dynamic and value.shape:
-            tensor.shape_signature = (-1,) * value.rank
-        if is_sparse:
-            tensor.data, tensor.sparsity = value.tensor.data, value.tensor.sparsity
-        elif value.is_constant and value not in self._computed and value.size:
-            tensor.data = storage.encode(value.array, value.type)
-        if value.quant is not None:
-            tensor.quantization = self._quantization(value.quant)
-        return tensor
-
-    def _quantization(self, quant: Quant) -> Quantization:
-        if not quant.block:
-            return Quantization(quant.scales, quant.zero_points, quant.axis or 0)
-
-        def table(array: Array) -> int:
-            return self._index(new_value(array.shape, array.dtype.name, source=array), False)
-
-        details = schema.make_options(
-            "BlockwiseQuantization",
-            scales=table(quant.scales),
-            zero_points=table(quant.zero_points) if quant.zero_points.any() else ABSENT,
-            block_size=quant.block,
-            block_shape=(*[1] * (quant.scales.ndim - 1), quant.block),
-        )
-        return Quantization(np.empty(0, np.float32), np.empty(0, np.int64), details=details)
 
     def _with_subgraphs(self, options: Options | None) -> Options | None:
         called = called_subgraphs(options)

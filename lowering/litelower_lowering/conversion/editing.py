@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from litelower_lowering.backends.xnnpack.weights import Producers
-from litelower_lowering.export import Spec
+from litelower_lowering.export import Spec, add_tensor
 from litelower_lowering.steps import Graph, Step
 from litelower_lowering.values import Value
 from litelower_models import storage
 from litelower_models.diagnostics import brackets
-from litelower_models.graph import ABSENT, Model, Node, Quantization, Shape, Subgraph, Tensor
+from litelower_models.graph import ABSENT, Model, Node, Shape, Subgraph, Tensor
 
 Kind = Literal["shape", "rebatch", "fold", "repair", "rewrite", "remove"]
 
@@ -39,14 +39,10 @@ def copy_model(model: Model) -> Model:
     return replace(model, subgraphs=subgraphs)
 
 
-def add_tensor(subgraph: Subgraph, value: Value, name: str) -> int:
-    tensor = Tensor(f"{name}/{len(subgraph.tensors)}", value.type, value.shape, has_rank=True)
-    if value.is_constant and value.size:
-        tensor.data = storage.encode(value.array, value.type)
-    if quant := value.quant:
-        tensor.quantization = Quantization(quant.scales, quant.zero_points, quant.axis or 0)
-    subgraph.tensors.append(tensor)
-    return len(subgraph.tensors) - 1
+def add_named(subgraph: Subgraph, value: Value, stem: str) -> int:
+    index = add_tensor(subgraph, value)
+    subgraph.tensors[index].name = f"{stem}/{index}"
+    return index
 
 
 class Editor:
@@ -119,7 +115,7 @@ class Editor:
             if value is None or value.index != ABSENT:
                 return ABSENT if value is None else value.index
             if value not in self._added:
-                self._added[value] = add_tensor(self.subgraph, value, origin.label)
+                self._added[value] = add_named(self.subgraph, value, origin.label)
             return self._added[value]
 
         inputs, outputs = tuple(map(index, spec.inputs)), tuple(map(index, spec.outputs))

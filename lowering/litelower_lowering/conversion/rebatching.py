@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from litelower_lowering.analysis import Analysis
 from litelower_lowering.checks import with_size
-from litelower_lowering.conversion.editing import Change, add_tensor, change_at, copy_model
+from litelower_lowering.conversion.editing import Change, add_named, change_at, copy_model
 from litelower_lowering.conversion.sizing import Sizing
 from litelower_lowering.entries import analyse
 from litelower_lowering.export import indices
@@ -119,7 +119,7 @@ class _Rebatcher(Analysis):
         value, node = indices(new), self._target.nodes[step.index]
         if position < len(step.inputs) and (given := step.inputs[position]):
             value = replace(value, type=given.type, source=value.array.astype(given.dtype))
-        index = add_tensor(self._target, value, step.label)
+        index = add_named(self._target, value, step.label)
         step.inputs = (*step.inputs[:position], value, *step.inputs[position + 1 :])
         node.inputs = (*node.inputs[:position], index, *node.inputs[position + 1 :])
         if step.name == "RESHAPE":
