@@ -220,7 +220,7 @@ def test_labels_with_gaps():
     ("content", "message"),
     [
         (b"ant\nbee\n", "2 labels, but the model has 3 classes; if its first class is the back"),
-        (b"name\nant\nbee\ncat\n", "if the first line, 'name', is a heading"),
+        (b"pets\nant\nbee\ncat\n", "if the first line, 'pets', is a heading"),
         (b"0 ant\n1 bee\n7 cat\n", "indices up to 7"),
         (b"index,a,b\n0,x,y\n1,x,y\n2,x,y\n", "call one of them 'name'"),
         (b"", "empty"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,8 +11,9 @@ import numpy as np
 
 from litelower.inputs import random_inputs
 from litelower.loading import LoadedModel, load
+from litelower.media.finding import Paths, find_files
 from litelower.media.ranking import Prediction, Ranker
-from litelower.media.samples import Calls, Preprocessing, Samples, find_files
+from litelower.media.samples import Preprocessing, Samples, WeightedCalls
 from litelower.placement import BACKEND_NAMES
 from litelower.plan import InputShapes
 from litelower_models.graph import Array
@@ -56,26 +57,27 @@ class FileRun:
 
     def __iter__(self) -> Iterator[FileResult]:
         if self.random_call is not None:
-            yield self._run((), [self.random_call])
+            yield self._run((), [(self.random_call, 1)])
         for files in self.samples.groups:
             try:
-                yield self._run(files, self.samples.read(files))
+                yield self._run(files, self.samples.stream(files))
             except (OSError, ValueError) as error:
                 yield FileResult(files, error=error)
 
-    def _run(self, files: tuple[Path, ...], calls: Calls) -> FileResult:
+    def _run(self, files: tuple[Path, ...], calls: WeightedCalls) -> FileResult:
         self.model.reset()
-        results = [self.model(*inputs) for inputs in calls]
+        results, weights = zip(*((self.model(*inputs), w) for inputs, w in calls), strict=True)
         arrays = results[0] if len(results) == 1 else map(np.stack, zip(*results, strict=True))
         outputs = dict(zip(self.model.outputs, arrays, strict=True))
-        return FileResult(files, outputs, self.ranker.rank(results, self.top))
+        return FileResult(files, outputs, self.ranker.rank(results, weights, self.top))
 
 
 def run_files(
     model: ModelSource,
-    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
+    paths: str | os.PathLike[str] | Paths = (),
     *,
     labels: str | os.PathLike[str] | None = None,
+    label_offset: int | None = None,
     top: int = 5,
     preprocessing: Preprocessing | None = None,
     seed: int = 0,
@@ -90,9 +92,9 @@ def run_files(
     What concerns every file raises here. A file that cannot be used gets a result with an `error`.
     """
     parsed = read_model(model)
-    files = find_files([paths] if isinstance(paths, str | os.PathLike) else paths)
+    found = find_files([paths] if isinstance(paths, str | os.PathLike) else paths)
     label_file = None if labels is None else Path(labels).read_bytes()
-    backends = backends_for(len(files)) if backends is None else backends
+    backends = backends_for(len(found.files)) if backends is None else backends
     subgraph = next((s.subgraph for s in parsed.signatures if s.key == signature), 0)
     if subgraph and input_shapes:
         raise ValueError(f"input shapes resize only the main subgraph, not {signature!r}")
@@ -103,10 +105,10 @@ def run_files(
     metadata = Metadata() if subgraph else read_metadata(parsed)
     return FileRun(
         model=loaded,
-        samples=Samples(files, loaded.inputs, metadata, preprocessing or Preprocessing()),
-        ranker=Ranker(parsed, graph, list(loaded.outputs), metadata, label_file),
+        samples=Samples(found, loaded.inputs, metadata, preprocessing or Preprocessing(), graph),
+        ranker=Ranker(parsed, graph, list(loaded.outputs), metadata, label_file, label_offset),
         top=top,
-        random_call=None if files else random_inputs(graph, seed),
+        random_call=None if found.files else random_inputs(graph, seed),
     )
 
 

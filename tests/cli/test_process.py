@@ -103,3 +103,21 @@ def test_colour_on_a_terminal_only_and_never_from_the_model(tmp_path):
     piped = litelower_process("inspect", path, "--all", env=environment).stdout
     assert "RESHAPE" in piped
     assert "\x1b" not in piped
+
+
+@posix_only
+@pytest.mark.parametrize("closed", [1, 2])
+@pytest.mark.parametrize("command", ["inspect --format json", "run -o out.npy", "bench --help"])
+def test_a_closed_stream_is_no_failure(demo, closed, command):
+    done = litelower_process(*command.split(), "digits.tflite", preexec_fn=lambda: os.close(closed))
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False)
+    assert ("out.npy" in command) == (demo / "out.npy").exists()
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.parametrize("command", ["inspect digits.tflite --format json", "ops", "--help"])
+def test_a_full_disk_under_stdout_gets_one_line(demo, command):
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*COMMAND, *command.split()], stdout=full, stderr=subprocess.PIPE)
+    assert done.returncode == 2
+    assert done.stderr == b"error: [Errno 28] No space left on device\n"

@@ -6,13 +6,15 @@ Each command is the function of the same name in its own module. Those modules a
 
 from __future__ import annotations
 
+import os
 import signal
+import sys
 from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from litelower.cli.errors import guarded
+from litelower.cli.errors import UNUSABLE, guarded
 
 COMMANDS = (
     "demo",
@@ -62,4 +64,17 @@ def main() -> None:
     # Python's own handler waits for native code to return, which an endless loop never does.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    app(prog_name="litelower")
+    # In order, so that each gets back its own descriptor, which a file would otherwise take.
+    for stream, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, stream) is None:
+            setattr(sys, stream, open(os.devnull, mode, errors="replace"))  # noqa: SIM115
+    try:
+        app(prog_name="litelower")
+    except OSError as error:  # from writing the help
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(UNUSABLE)
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:  # it has been reported, and Python would try again as it ends
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import sys
 from collections.abc import Callable
 from typing import NoReturn, ParamSpec
@@ -31,10 +32,13 @@ def guarded(command: Callable[_Parameters, None]) -> Callable[_Parameters, None]
     def run(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> None:
         from litelower_models.diagnostics import ModelError
 
+        log, handler = logging.getLogger("litelower"), logging.StreamHandler()
+        log.addHandler(handler)
         try:
             try:
                 command(*args, **kwargs)
             finally:
+                log.removeHandler(handler)
                 sys.stdout.flush()  # here, where Typer makes a closed pipe quiet
         except BrokenPipeError:
             raise

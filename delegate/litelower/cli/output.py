@@ -71,9 +71,9 @@ def deliver(content: str, path: Path | None, *, inputs: Iterable[Path] = ()) -> 
     """Write a result as UTF-8 to a file, or to stdout where there is none."""
     if path is None:
         sys.stdout.flush()
-        sys.stdout.buffer.write(content.encode())
+        sys.stdout.buffer.write(content.encode(errors="backslashreplace"))
     else:
-        write_atomically(path, content.encode(), inputs=inputs)
+        write_atomically(path, content.encode(errors="backslashreplace"), inputs=inputs)
         remark(f"wrote {path}")
 
 
@@ -114,14 +114,11 @@ def progress(description: str, *, is_wanted: bool = True) -> Iterator[Callable[[
 
 @contextmanager
 def delegation_log(is_wanted: bool) -> Iterator[None]:
-    """Write the `litelower` logger's records to stderr."""
-    log, handler = logging.getLogger("litelower"), logging.StreamHandler()
+    """Have the `litelower` logger say all that it can."""
+    log = logging.getLogger("litelower")
     level = log.level
-    if is_wanted:
-        log.addHandler(handler)
-        log.setLevel(logging.DEBUG)
+    log.setLevel(logging.DEBUG if is_wanted else level)
     try:
         yield
     finally:
-        log.removeHandler(handler)
         log.setLevel(level)

@@ -33,6 +33,12 @@ def run(
         Path | None,
         typer.Option("--labels", metavar="FILE", help="Class names, in place of the model's own."),
     ] = None,
+    label_offset: Annotated[
+        int | None,
+        typer.Option(
+            "--label-offset", metavar="N", help="Add N to each label's number to get its class."
+        ),
+    ] = None,
     top: Annotated[
         int | None,
         typer.Option("--top", min=1, metavar="K", help="Show the K best classes.  [default: 5]"),
@@ -69,6 +75,7 @@ def run(
             model,
             files or (),
             labels=labels,
+            label_offset=label_offset,
             top=top or 5,
             preprocessing=options.parse_preprocessing(mean, std, bgr, sample_rate),
             seed=seed,
@@ -115,9 +122,6 @@ def _save(path: Path, job: FileRun, results: list[FileResult], inputs: list[Path
     """Arrays go by output name, after the file's name where there are several samples."""
     from litelower.media.arrays import write_arrays
 
-    arrays = {
-        name if len(job) == 1 else f"{result.source}:{name}": array
-        for result in results
-        for name, array in result.outputs.items()
-    }
-    write_arrays(path, arrays, [*inputs, *(file for files in job.samples.groups for file in files)])
+    arrays = {(r.source, name): array for r in results for name, array in r.outputs.items()}
+    inputs += [file for files in job.samples.groups for file in files]
+    write_arrays(path, results[0].outputs if len(job) == 1 else arrays, inputs)

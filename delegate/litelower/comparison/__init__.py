@@ -17,7 +17,8 @@ from litelower.comparison.files import compare_files
 from litelower.comparison.result import Comparison, Divergence
 from litelower.comparison.search import Judge, first_lone_node, smallest_group
 from litelower.inputs import random_inputs
-from litelower.media.samples import Calls, Preprocessing, Samples, find_files
+from litelower.media.finding import find_files
+from litelower.media.samples import Calls, Preprocessing, Samples
 from litelower.plan import InputShapes, Plan, input_names, resolve_shapes
 from litelower.tolerances import LARGEST_TOLERANCE, differences, is_quantized
 from litelower_lowering.export import export_steps
@@ -87,11 +88,11 @@ def _calls(
     plan: Plan, paths: Iterable[str | os.PathLike[str]], preprocessing: Preprocessing, seed: int
 ) -> Calls:
     graph = plan.entries[0]
-    if not (files := find_files(paths)):
+    if not (found := find_files(paths)).files:
         return [random_inputs(graph, seed + call) for call in range(_RANDOM_CALLS)]
     names = {index: name for name, index in input_names(plan.model).items()}
     inputs = {names.get(v.index, f"input{i}"): v for i, v in enumerate(graph.inputs)}
-    samples = Samples(files, inputs, read_metadata(plan.model), preprocessing)
+    samples = Samples(found, inputs, read_metadata(plan.model), preprocessing, graph)
     calls = []
     for group in samples.groups:
         try:

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from litelower.converter.job import Calibration, Tensors
-from litelower.media.samples import Preprocessing, Samples, find_files, kind_of
+from litelower.media.finding import Listing, find_files, kind_of
+from litelower.media.samples import Preprocessing, Samples
 from litelower_lowering.values import Value
 from litelower_models.diagnostics import brackets
 from litelower_models.graph import Array
@@ -75,17 +76,15 @@ def _batches(stack: Array, name: str, value: Value) -> list[Array]:
 
 
 def _from_files(
-    files: list[Path], inputs: Mapping[str, Value], preprocessing: Preprocessing
+    found: Listing, inputs: Mapping[str, Value], preprocessing: Preprocessing
 ) -> list[Tensors]:
     for name, value in inputs.items():
         if -1 in value.shape[1:]:
             raise ValueError(f"the input {name!r} has open sizes; choose them with --input-shape")
         value.shape = tuple(map(abs, value.shape))
-    samples = Samples(
-        files[:: math.ceil(len(files) / _MOST_CALLS)], inputs, Metadata(), preprocessing
-    )
+    samples = Samples(found, inputs, Metadata(), preprocessing)
     calls = []
-    for group in samples.groups:
+    for group in samples.groups[:: math.ceil(len(samples.groups) / _MOST_CALLS)]:
         try:
             calls += [dict(zip(inputs, arrays, strict=True)) for arrays in samples.read(group)]
         except ValueError as error:

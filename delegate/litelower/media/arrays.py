@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import logging
+import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
@@ -11,9 +13,13 @@ from pathlib import Path
 import numpy as np
 
 from litelower_lowering.values import Value
-from litelower_models.diagnostics import brackets
+from litelower_models.diagnostics import brackets, printable
 from litelower_models.files import write_atomically
 from litelower_models.graph import Array
+
+log = logging.getLogger("litelower")
+
+_LONGEST_NAME = 4096  # in characters, of which a ZIP member may have 65,535 bytes
 
 
 def read_arrays(path: Path, inputs: Mapping[str, Value]) -> list[Array]:
@@ -24,22 +30,26 @@ def read_arrays(path: Path, inputs: Mapping[str, Value]) -> list[Array]:
             arrays = dict(stored) if isinstance(stored, Mapping) else {"arr_0": stored}
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
         raise ValueError("this is not a whole .npy or .npz file of numbers or text") from None
-    found = []
+    found, unused = [], dict.fromkeys(arrays)
     for position, (name, value) in enumerate(inputs.items()):
-        keys = [name, value.tensor.name, f"input{position}", f"arr_{position}"]
+        keys = [name, value.tensor.name, member_name(name), f"input{position}", f"arr_{position}"]
         keys += arrays if len(arrays) == len(inputs) == 1 else ()
-        array = next((arrays[key] for key in keys if key in arrays), None)
-        if not isinstance(array, np.ndarray):
+        key = next((key for key in keys if key in arrays), "")
+        unused.pop(key, None)
+        if not isinstance(array := arrays.get(key), np.ndarray):
             message = f"it has no array for the input {name!r}; it has {list(arrays)}"
             raise ValueError(f"{message}, and the model takes {list(inputs)}")
         found.append(_fitted(array, name, value))
+    if unused:
+        log.warning("%s: the model has no input for %s", printable(str(path)), list(unused))
     return found
 
 
 def _fitted(array: Array, name: str, value: Value) -> Array:
     """NumPy's default types, float64 and int64, are narrowed. Other differences are mistakes."""
     given, wanted = array.dtype, value.dtype
-    is_same_kind = given.kind == wanted.kind and (given.kind in "fc" or given.name == wanted.name)
+    kind = "f" if value.type == "bfloat16" else wanted.kind
+    is_same_kind = given.kind == kind and (kind in "fc" or given.name == wanted.name)
     is_text = given.kind in "SU" and value.type == "string"
     are_small_integers = (
         given.name in ("int32", "int64")
@@ -58,11 +68,30 @@ def _fitted(array: Array, name: str, value: Value) -> Array:
     raise ValueError(message)
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Array], inputs: Iterable[Path] = ()) -> None:
-    """An .npy file holds the only array, and an .npz file each one by name."""
-    content = io.BytesIO()
-    # Strings are stored as bytes, so that loading them needs no pickle.
-    plain = {name: a.astype(bytes) if a.dtype.hasobject else a for name, a in arrays.items()}
+def member_name(tensor_name: str) -> str:
+    """A name from a model, as one that cannot lead out of the folder that an archive unpacks to."""
+    name = re.sub(r"[\\\x00-\x1f]", "_", tensor_name[:_LONGEST_NAME])
+    return re.sub(r"^/|^(?=[A-Za-z]:/)|(?<![^/])\.\.(?![^/])", "_", name)
+
+
+def write_arrays(
+    path: Path,
+    arrays: Mapping[str, Array] | Mapping[tuple[str, str], Array],
+    inputs: Iterable[Path] = (),
+) -> None:
+    """An .npy file holds the only array, and an .npz file each one by name.
+
+    A key is a tensor's name, or the user's name for a sample and a tensor's.
+    """
+    content, plain = io.BytesIO(), dict[str, Array]()
+    for key, array in arrays.items():
+        name = member_name(key) if isinstance(key, str) else f"{key[0]}:{member_name(key[1])}"
+        # A file's name may hold bytes that are not UTF-8.
+        name = re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 0xFF:02X}", name)
+        while name in plain:
+            name += "_"
+        # NumPy's format has no bfloat16, and strings as objects would need a pickle.
+        plain[name] = np.asarray(array, {"object": bytes, "bfloat16": "f4"}.get(array.dtype.name))
     if path.suffix.lower() == ".npz":
         with zipfile.ZipFile(content, "w") as archive:  # `savez` reserves some names
             for name, array in plain.items():

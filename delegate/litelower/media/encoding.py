@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from litelower_lowering.ops.fixed_point import dequantize
 from litelower_lowering.values import Value
 from litelower_models.graph import Array
 
@@ -21,10 +22,7 @@ def to_stored(real: Array, value: Value) -> Array:
 
 def to_real(stored: Array, value: Value) -> Array:
     """Dequantized if the tensor is quantized, and otherwise as it is."""
-    if value.quant is None:
-        return stored
-    scales, zero_points = value.quant.broadcast(stored.ndim)
-    return np.asarray((stored.astype(np.int64) - zero_points) * scales, np.float32)
+    return dequantize(stored, value) if value.quant or value.type == "bfloat16" else stored
 
 
 def describe_storage(value: Value) -> str:

@@ -1,96 +1,93 @@
-"""Read class names from a label file."""
+"""Decide which class each name in a label file belongs to."""
 
 from __future__ import annotations
 
 import csv
-import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import charset_normalizer
 
+from litelower.media import label_forms
+from litelower.media.label_forms import Names
+
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # what editors, PowerShell and spreadsheets write
-# An index may end in ".0": data frames write a column that way once it has had a gap.
-_INDEX_FIRST = re.compile(
-    r"""\{?["']?(?P<index>\d+)((\.0+)?["']?\s*[,;:\t|]|["']?[.)]?\s)\s*(?P<name>.*)"""
-)
-_INDEX_LAST = re.compile(r"""(?P<name>.*?)\s*[,;:\t]\s*"?(?P<index>\d+)(\.0+)?"?""")
+_BACKGROUND = re.compile(r"_*(background|bg|dummy|unlabell?ed|n/a|\?+)_*", re.IGNORECASE)
 
 
-def parse_labels(content: bytes, classes: int | None = None) -> dict[int, str]:
-    """Names by index, from one name a line, from a table with an index column, or from JSON.
+def parse_labels(content: bytes, classes: int, offset: int | None = None) -> dict[int, str]:
+    """Names by class. Raises ValueError unless the file fits that many classes in one way only.
 
-    Raises ValueError unless they fit the number of `classes`, where that is given.
+    An `offset` settles that: it is added to each of the file's numbers, or to its lines from 0.
     """
     decoded = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
-    text = "\0" if decoded is None else str(decoded).strip("\ufeff\x1a")
+    text = "\0" if decoded is None else re.sub(r"\r\n?", "\n", str(decoded).strip("\ufeff\x1a"))
     if "\0" in text or not text.strip():
         raise ValueError("the label file is empty or is not text")
-    lines = _lines(text)
-    filled = [line for line in lines if line]
-    indexed = _indexed(filled)
-    if indexed and (classes is None or max(indexed) < classes == len(indexed)):
-        return indexed
-    if indexed and sorted(indexed) == list(range(1, (classes or 0) + 1)):
-        return {index - 1: name for index, name in indexed.items()}
-    if indexed and max(indexed) < (classes or 0):
-        return indexed
-    is_numbered = indexed is not None and 0 in indexed
-    for names in () if is_numbered else (lines, filled):  # a blank line may be a nameless class
-        if classes in (None, len(names)):
-            return dict(enumerate(map(_unquoted, names)))
-    found = f"indices up to {max(indexed)}" if indexed else f"{len(filled)} labels"
-    message = f"the label file has {found}, but the model has {classes} classes"
-    if not indexed and len(filled) + 1 == classes:
-        message += "; if its first class is the background, add a first line for that"
-    elif not indexed and len(filled) - 1 == classes:
-        message += f"; if the first line, {filled[0]!r}, is a heading or the background, remove it"
-    raise ValueError(message)
-
-
-def _lines(text: str) -> list[str]:
     try:
-        data = json.loads(text)
-    except ValueError:
-        data = None
-    if isinstance(data, list):
-        return list(map(str, data))
-    if isinstance(data, dict):
-        return [f"{key}\t{name}" for key, name in data.items()]
-    lines = (line.strip() for line in text.rstrip().splitlines())
-    return [line if line.strip(",; \t") else "" for line in lines]
+        found = label_forms.structured(text)
+        readings = [found] if found else list(_readings(text, classes))
+    except csv.Error as error:
+        raise ValueError(f"the label file cannot be read as a table: {error}") from None
+    if offset is not None:
+        return _shifted(readings[0], offset)
+    for names in readings:
+        if (shift := _shift(names, classes)) is not None:
+            return _shifted(names, shift)
+    if isinstance(found, dict) and len(found) == classes:  # as COCO's 80 have ids up to 90
+        return dict(enumerate(found[number] for number in sorted(found)))
+    raise ValueError(_misfit(readings[0], classes))
 
 
-def _indexed(lines: Sequence[str]) -> dict[int, str] | None:
-    """The table that the lines form, if each has its own index. Headings above it are skipped."""
-    for pattern in (_INDEX_FIRST, _INDEX_LAST):
-        rows = [pattern.fullmatch(line) for line in lines]
-        start = next((position for position, row in enumerate(rows) if row), len(rows))
-        body = [row for row in rows[start:] if row]
-        if start >= len(body) or start + len(body) < len(rows):
-            continue
-        heading = lines[start - 1] if start else ""
-        names = {int(row["index"]): _name(row, heading) for row in body}
-        if len(names) == len(body) and (not start or min(names) <= 1):
-            return names
-    return None
+def _readings(text: str, classes: int) -> Iterator[Names]:
+    """What plain lines may mean, the likeliest first."""
+    lines = [line.strip() for line in text.rstrip().split("\n")]
+    filled = [line for line in lines if line.strip(",; \t")]
+    body = [line for line in filled if not line.startswith("# ")]
+    numbered = label_forms.numbered_lines(body)
+    # Above names such as "1 lane", "background" is no title.
+    if numbered and not (_BACKGROUND.fullmatch(body[0]) and 0 not in numbered):
+        yield numbered
+        if {0, 1} <= numbered.keys() or {1, 2, 3} <= numbered.keys():
+            return  # a numbering that does not fit is a mistake, and no part of the names
+    if len(filled) == 1 < classes:
+        delimiter = max(",;\t", key=text.count)
+        yield [cell.strip() for cell in next(csv.reader(filled, delimiter=delimiter))]
+    has_heading = bool(filled) and label_forms.is_heading(filled[0])
+    # A blank line may be a class without a name. Beside a heading, it would hide a shift.
+    for names in (filled, *([body, filled[1:]] if has_heading else [body, lines])):
+        yield list(map(label_forms.unquoted, names))
 
 
-def _name(row: re.Match[str], heading: str) -> str:
-    """Where the heading has more than two columns, it must tell which holds the names."""
-    delimiter = max(",;\t", key=heading.count)
-    titles = heading.strip(delimiter).split(delimiter)
-    if len(titles) <= 2:
-        return _unquoted(row["name"].rstrip(",;}"))
-    cells = next(csv.reader([row.string], delimiter=delimiter))
-    for word in ("name", "label", "class"):
-        for position, title in enumerate(titles):
-            if word in title.lower() and not re.search(r"id\b|index", title.lower()):
-                return "".join(cells[position : position + 1]).strip()
-    raise ValueError(f"the label file has the columns {titles}; call one of them 'name'")
+def _shift(names: Names, classes: int) -> int | None:
+    """What to add so that the last name is the last class's, where nothing else could be meant."""
+    numbered = _shifted(names, 0)
+    last = max(numbered, default=-1)
+    if last == classes - 1:
+        return 0
+    # The file counts from 1, or has a background class that the model does not.
+    return -1 if last == classes and _BACKGROUND.fullmatch(numbered.get(0, "bg")) else None
 
 
-def _unquoted(name: str) -> str:
-    if len(name) > 1 and name[0] == name[-1] and name[0] in "\"'":
-        return name[1:-1].replace('""', '"')
-    return name
+def _shifted(names: Names, shift: int) -> dict[int, str]:
+    pairs = names.items() if isinstance(names, dict) else enumerate(names)
+    return {number + shift: name for number, name in pairs if number + shift >= 0}
+
+
+def _misfit(names: Names, classes: int) -> str:
+    numbered = _shifted(names, 0)
+    first, count = min(numbered, default=0), max(numbered, default=-1) + 1
+    found = f"{len(names)} labels"
+    found += f" with indices up to {count - 1}" if isinstance(names, dict) else ""
+    message = f"the label file has {found}, but the model has {classes} classes; "
+    if count + 1 == classes:
+        return message + (
+            "if its first class is the background, give --label-offset 1, and if its last one "
+            "is, --label-offset 0"
+        )
+    if count - 1 == classes:
+        return message + (
+            f"if the first line, {numbered[first]!r}, is a heading or the background, give "
+            "--label-offset -1, and if the last is spare, --label-offset 0"
+        )
+    return message + f"if it is this model's file, --label-offset {-first} makes its first class 0"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import warnings
 from collections.abc import Sequence
@@ -12,9 +13,11 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from litelower.media.encoding import describe_storage, to_stored
 from litelower_lowering.values import Value
-from litelower_models.diagnostics import brackets
+from litelower_models.diagnostics import brackets, printable
 from litelower_models.graph import Array
 from litelower_models.metadata import TensorMetadata
+
+log = logging.getLogger("litelower")
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 # The real ranges that people scale 0..255 to. An 8-bit input that spans one of them stores pixels.
@@ -62,8 +65,8 @@ class PictureReader:
         layout = ", channels first" if self._is_planar else ""
         self.description = f"stretched to {self._width}x{self._height} {colours}{layout}; {scaling}"
 
-    def __call__(self, path: Path) -> list[list[Array]]:
-        """The one call that this file makes. A batch is filled with copies."""
+    def __call__(self, path: Path) -> Array:
+        """A batch is filled with copies."""
         picture = _open(path, self._mode).resize(
             (self._width, self._height), Image.Resampling.BILINEAR
         )
@@ -75,7 +78,7 @@ class PictureReader:
             mean, std = self._normalisation
             stored = to_stored((pixels - mean) / std, value)
         stored = stored.transpose(2, 0, 1) if self._is_planar else stored
-        return [[np.resize(stored, value.shape)]]
+        return np.resize(stored, value.shape)
 
 
 def _geometry(value: Value) -> tuple[int, int, int, bool]:
@@ -127,13 +130,35 @@ def _open(path: Path, mode: str) -> Image.Image:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
             picture = ImageOps.exif_transpose(file)
             assert picture is not None
+            # The further frames of a camera's JPEG are previews and depth maps.
+            if file.format != "MPO" and (frames := getattr(file, "n_frames", 1)) > 1:
+                log.warning("%s: only the first of %d frames is used", printable(str(path)), frames)
     except UnidentifiedImageError:
-        raise ValueError("this is not a picture in a known format") from None
-    except (Image.DecompressionBombError, SyntaxError) as error:
+        raise ValueError(
+            "this is not a picture in a form that can be decoded, as HEIC and colour TIFFs of 32 "
+            "bits are not; save it as PNG or JPEG"
+        ) from None
+    except (Image.DecompressionBombError, SyntaxError, EOFError) as error:
         raise ValueError(str(error)) from None
-    if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip
-        picture = Image.fromarray((np.asarray(picture) >> 8).clip(0, 255).astype(np.uint8))
+    if picture.mode[0] in "IF":  # which `convert` would clip
+        picture = _narrowed(np.asarray(picture), printable(str(path)))
     if picture.has_transparency_data and mode != "RGBA":
         paper = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(paper, picture.convert("RGBA"))
     return picture.convert(mode)
+
+
+def _narrowed(samples: Array, name: str) -> Image.Image:
+    """In 8 bits. A file of 32-bit numbers does not say which is white, so its brightest decides."""
+    low, high = samples.min().item(), samples.max().item()
+    whites = (1, 255) if samples.dtype.kind == "f" else (255, 65535)
+    # Filters overshoot a little.
+    white = next((w for w in whites if -0.02 * w <= low and high <= 1.02 * w), None)
+    if white is None:
+        raise ValueError(
+            f"its pixels run from {low:g} to {high:g}, so black and white are unknown; scale them "
+            f"to 0..{whites[0]} or 0..{whites[1]}, or give the model's input as an .npy file"
+        )
+    if high and (white, samples.itemsize) != (65535, 2):
+        log.warning("%s: its pixels reach %g, so %d is taken for white", name, high, white)
+    return Image.fromarray(np.rint(samples * (255 / white)).clip(0, 255).astype(np.uint8))

@@ -1,28 +1,28 @@
-"""Find the files to run a model on, and read each as the model's inputs."""
+"""Read files as a model's inputs."""
 
 from __future__ import annotations
 
-import errno
-import os
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from litelower.media.arrays import read_arrays
+from litelower.media.finding import Kind, Listing, kind_of
+from litelower.media.pairing import how_to_give, pair_files
+from litelower_lowering.steps import Graph
 from litelower_lowering.values import Value
+from litelower_models.diagnostics import printable
 from litelower_models.graph import Array
 from litelower_models.metadata import Metadata, TensorMetadata
 
-Kind = Literal["array", "picture", "sound"]
 Calls = list[list[Array]]  # the model's inputs for each successive call
+# Each call's inputs, with the share of them that is the file's and not padding.
+WeightedCalls = Iterable[tuple[list[Array], float]]
 
-_SUFFIXES: dict[Kind, str] = {
-    "array": ".npy .npz",
-    "picture": ".avif .bmp .gif .heic .jfif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp",
-    "sound": ".aif .aiff .flac .mp3 .ogg .wav",
-}
-_KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+log = logging.getLogger("litelower")
+
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -35,33 +35,6 @@ class Preprocessing:
     sample_rate: int | None = None
 
 
-def kind_of(path: Path) -> Kind:
-    """A file that was named with an unknown ending is tried as a picture."""
-    return _KINDS.get(path.suffix.lower(), "picture")
-
-
-def find_files(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """Each file, and in each folder at any depth the files of known kinds that are not hidden."""
-    files = []
-    for path in map(Path, paths):
-        if not path.is_dir():
-            files.append(path)
-            continue
-        found = sorted(
-            file
-            for file in path.rglob("*")
-            if file.suffix.lower() in _KINDS
-            and not any(part.startswith(".") for part in file.relative_to(path).parts)
-            and file.is_file()
-        )
-        if not found:
-            raise ValueError(f"{path} holds no picture, sound, .npy or .npz file")
-        files += found
-    if len(files) == 1 and not files[0].exists():
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(files[0]))
-    return files
-
-
 class Samples:
     """Files as calls of a model. Raises ValueError if it can take none of them.
 
@@ -70,21 +43,29 @@ class Samples:
 
     def __init__(
         self,
-        files: Sequence[Path],
+        found: Listing,
         inputs: Mapping[str, Value],
         metadata: Metadata,
         preprocessing: Preprocessing,
+        graph: Graph | None = None,
     ) -> None:
+        """What the `graph` does with its input may show that it is no waveform."""
         self._inputs, self._metadata, self._settings = inputs, metadata, preprocessing
-        self.groups: list[tuple[Path, ...]] = [(file,) for file in files]
-        if len(inputs) > 1 and any(file.suffix.lower() == ".npy" for file in files):
-            if len(files) != len(inputs):
-                raise ValueError(self._needs_arrays())
-            self.groups = [tuple(files)]
+        self._graph, self._kinds = graph, {file: kind_of(file) for file in found.files}
+        if skipped := found.skipped:
+            names = ", ".join(printable(str(path)) for path in skipped[:_MOST_NAMED])
+            names += f" and {len(skipped) - _MOST_NAMED} more" * (len(skipped) > _MOST_NAMED)
+            log.warning("skipped as hidden, linked twice or not of a known kind: %s", names)
+        parts = [file for file in found.files if self._is_part(file)]
+        self.groups: list[tuple[Path, ...]] = [(f,) for f in found.files if not self._is_part(f)]
+        if parts:
+            self.groups += pair_files(parts, inputs, is_ordered=found.is_ordered)
+            if found.is_ordered and len(parts) == len(inputs) and self.groups[-1] != (*parts,):
+                log.warning("the files go to the inputs of their names, and not in the given order")
         self.descriptions: dict[Kind, str] = {}
-        self._readers: dict[Kind, Callable[[Path], Calls]] = {}
+        self._readers: dict[Kind, Callable[[Path], WeightedCalls]] = {}
         self._refusals: dict[Kind, ValueError] = {}
-        for kind in dict.fromkeys(map(kind_of, files)):
+        for kind in filter(None, dict.fromkeys(self._kinds.values())):
             try:
                 self._readers[kind] = self._reader(kind)
             except ValueError as error:
@@ -94,18 +75,33 @@ class Samples:
 
     def read(self, group: Sequence[Path]) -> Calls:
         """Raises OSError or ValueError for a file that cannot be used."""
-        if len(group) > 1:
+        return [inputs for inputs, _ in self.stream(group)]
+
+    def stream(self, group: Sequence[Path]) -> WeightedCalls:
+        """As `read`, but a long sound is read as its calls are asked for."""
+        if self._is_part(group[0]):
+            if len(group) < len(self._inputs):
+                raise ValueError(f"this sample lacks a file; {how_to_give(self._inputs)}")
             named = zip(group, self._inputs.items(), strict=True)
-            return [[read_arrays(file, dict([entry]))[0] for file, entry in named]]
-        if (kind := kind_of(group[0])) in self._refusals:
+            return [([read_arrays(file, dict([entry]))[0] for file, entry in named], 1)]
+        if (kind := self._kinds[group[0]]) is None:
+            group[0].open("rb").close()  # why it cannot be opened says more
+            raise ValueError(
+                "this is not a picture, a sound or a NumPy array in a format that litelower reads; "
+                "save a picture as PNG or JPEG, a sound as WAV or FLAC, and numbers with numpy.save"
+            )
+        if kind in self._refusals:
             raise self._refusals[kind]
         return self._readers[kind](group[0])
 
-    def _reader(self, kind: Kind) -> Callable[[Path], Calls]:
+    def _is_part(self, file: Path) -> bool:
+        return len(self._inputs) > 1 and file.suffix.lower() == ".npy"
+
+    def _reader(self, kind: Kind) -> Callable[[Path], WeightedCalls]:
         if kind == "array":
-            return lambda path: [read_arrays(path, self._inputs)]
+            return lambda path: [(read_arrays(path, self._inputs), 1)]
         if len(self._inputs) != 1:
-            raise ValueError(self._needs_arrays())
+            raise ValueError(how_to_give(self._inputs))
         (value,), settings = self._inputs.values(), self._settings
         metadata = self._metadata.inputs.get(0, TensorMetadata())
         if kind == "picture":
@@ -113,15 +109,9 @@ class Samples:
 
             pictures = PictureReader(value, metadata, settings.mean, settings.std, settings.bgr)
             self.descriptions[kind] = pictures.description
-            return pictures
+            return lambda path: [([pictures(path)], 1)]
         from litelower.media.sounds import SoundReader
 
-        sounds = SoundReader(value, metadata, settings.sample_rate)
+        sounds = SoundReader(value, metadata, settings.sample_rate, self._graph)
         self.descriptions[kind] = sounds.description
         return sounds
-
-    def _needs_arrays(self) -> str:
-        return (
-            f"the model takes the inputs {list(self._inputs)}; give one .npy file for each in that "
-            "order, or .npz files that hold them all"
-        )

@@ -47,10 +47,10 @@ def result_text(
 def _ranking(predictions: Sequence[Prediction]) -> RenderableType:
     rows = []
     for place, prediction in enumerate(predictions):
-        name = Text(
-            printable(prediction.label or f"class {prediction.index}"), "" if place else "green"
-        )
-        notes = [f"class {prediction.index}"] if prediction.label else []
+        is_best = not place or prediction.row != predictions[place - 1].row
+        name = Text(printable(prediction.label or f"class {prediction.index}"), "green" * is_best)
+        notes = [] if prediction.row is None else [f"row {prediction.row}"]
+        notes += [f"class {prediction.index}"] if prediction.label else []
         if prediction.box:
             top, left, bottom, right = prediction.box
             notes.append(f"x {left:.2f} to {right:.2f}, y {top:.2f} to {bottom:.2f}")
