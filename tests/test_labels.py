@@ -36,6 +36,7 @@ FORMS = {
     "columns without numbers": "colour;name\nred;no\nblue;café\n;5 stars\n",
     "numbers called labels": "label,name\n2,5 stars\n0,no\n1,café\n",
     "title above a table": "My classes,,\n,,\nid,name,note\n0,no,\n1,café,x\n\n2,5 stars,\n,,\n",
+    "a cell of two lines": 'id,name\n0,no\n1,café\n2,"5\nstars"\n',
     "one line": "no, café, 5 stars\n",
     "one column with its heading": "Class name\nno\ncafé\n5 stars\n",
     "comments": "# classes\n# of 2026\nno\ncafé\n5 stars\n",
@@ -105,6 +106,8 @@ def test_numbers_from_one_leave_room_for_a_background():
         ("item { id: 1 name: ant", "begins like a label map"),
         ("[" * 100_000, "begins like JSON"),
         (",,\n", "0 labels"),
+        ("id,name\n", "holds no names"),
+        ("id,name,note\n0,,a\n1,,b\n2,,c\n", "column 'name' is empty"),
     ],
     ids=lambda text: text[:20],
 )

@@ -12,10 +12,8 @@ from typing import Any
 
 Names = list[str] | dict[int, str]  # in order, or by the file's own numbers
 
-# Where Hugging Face, YOLO, COCO, Keras and torchvision keep the names in a larger file.
-_HOLDERS = (
-    "id2label|names|categories|labels|classes|class_names|label2id|class_indices|class_to_idx"
-)
+# Where Hugging Face, YOLO, COCO and torchvision keep the names in a larger file.
+_HOLDERS = "id2label|names|categories|labels|classes|class_names|label2id|class_to_idx"
 _OWNER = "(class|label|category)?[ _-]?"
 # Titles of columns and fields, the better ones first.
 _NAME_TITLES = ("display[ _]?name", f"{_OWNER}names?", "labels?|class(es)?|category", ".*name.*")
@@ -32,14 +30,14 @@ _MOST_TITLE_LINES = 5
 
 def structured(text: str) -> Names | None:
     """The names in a format that has a syntax, or None for plain lines."""
-    if re.match(r"""\s*(\{\s*["'\d]|\[\s*(["'{\[(]|\d+\s*,.*\]\s*\Z))""", text):
+    if re.match(r"""((#|//).*\n)*\s*(\{\s*["'\d]|\[\s*(["'{\[(]|\d+\s*,.*\]\s*\Z))""", text):
         return _names_in(_json(text))
     if re.search(r"^\s*item\s*:?\s*\{", text, re.MULTILINE):
         return _names_in(_label_map(text))
     is_yaml_list = re.match(r"(---\s+)?- .*\n- ", text)
     if is_yaml_list or re.search(rf"^({_HOLDERS}) *:\s*([\[{{#-]|\n +\S)", text, re.MULTILINE):
         return _names_in(_yaml(text))
-    return _table(text.splitlines())
+    return _table(text.splitlines(keepends=True))
 
 
 def _json(text: str) -> object:
@@ -87,7 +85,7 @@ def _table(lines: Sequence[str]) -> Names | None:
         rows = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=delimiter != "\t")
         titles = [title.strip() for title in next(rows, [])]
         known = _titled(filter(None, titles), (*_NAME_TITLES[:3], *_NUMBER_TITLES[:2]))
-        if len(titles) < 2 or not known or _are_numbers(titles, any):
+        if len(titles) < 2 or not known or any(map(_is_number, titles)):
             continue
         if len(known) < 2 and not re.search(r"name|i(d|dx|ndex)$", known[0], re.IGNORECASE):
             continue  # a class may be called "label, tag"
@@ -95,7 +93,7 @@ def _table(lines: Sequence[str]) -> Names | None:
         cells = ([*row[:last], f"{delimiter} ".join(row[last:])] for row in rows)
         filled = [list(map(str.strip, row)) for row in cells if "".join(row).strip()]
         records = [dict(reversed(list(zip(titles, row, strict=False)))) for row in filled]
-        return _records([{title: r.get(title, "") for title in titles} for r in records])
+        return _names_in([{title: r.get(title, "") for title in titles} for r in records])
     return None
 
 
@@ -109,7 +107,7 @@ def _names_in(data: object) -> Names:
         raise ValueError("the label file holds no names")
     if all(isinstance(entry, dict) for entry in data):
         return _records(data)
-    if all(isinstance(e, list | tuple) and len(e) == 2 and _are_numbers(e[:1]) for e in data):
+    if all(isinstance(e, list | tuple) and len(e) == 2 and _is_number(e[0]) for e in data):
         return _by_number((number, _name(name)) for number, name in data)
     return list(map(_name, data))
 
@@ -133,19 +131,20 @@ def _mapping(data: dict[Any, Any]) -> Names:
 
 
 def _records(records: Sequence[Mapping[Any, Any]]) -> Names:
-    titles = list(records[0]) if records else []
+    titles = list(records[0])
     columns = {str(title): [record.get(title, "") for record in records] for title in titles}
-    columns = {title: cells for title, cells in columns.items() if any(c != "" for c in cells)}
     numbers = next((t for t in _titled(columns, _NUMBER_TITLES) if _are_numbers(columns[t])), None)
-    others = [title for title in columns if title != numbers]
+    others = [title for title in columns if title and title != numbers]
     names = _titled(others, _NAME_TITLES) or others * (len(others) == 1)
     if not names:
         raise ValueError(f"the label file has the columns {titles}; call one of them 'name'")
+    if all(cell == "" for cell in columns[names[0]]):
+        raise ValueError(f"the label file's column {names[0]!r} is empty")
     if numbers is not None:
         return _by_number(zip(columns[numbers], map(_name, columns[names[0]]), strict=True))
     for title in _titled(others, _NUMBER_TITLES[:2]):
-        if _are_numbers(columns[title], any):
-            stray = next(cell for cell in columns[title] if not _are_numbers([cell]))
+        if any(map(_is_number, columns[title])):
+            stray = next(cell for cell in columns[title] if not _is_number(cell))
             raise ValueError(f"the label file's column {title!r} holds {stray!r}, not a number")
     return list(map(_name, columns[names[0]]))
 
@@ -184,7 +183,7 @@ def _name(entry: object) -> str:
         entry = entry[-1]
     if isinstance(entry, dict | list | tuple):
         raise ValueError("the label file has an entry that is no name and has no 'name'")
-    return "" if entry is None else str(entry)
+    return "" if entry is None else " ".join(str(entry).split())
 
 
 def _titled(titles: Iterable[str], patterns: Sequence[str]) -> list[str]:
@@ -193,10 +192,12 @@ def _titled(titles: Iterable[str], patterns: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _are_numbers(cells: Iterable[object], how_many: Any = all) -> bool:
-    return bool(
-        how_many(isinstance(c, int | float | str) and _NUMBER.fullmatch(str(c)) for c in cells)
-    )
+def _is_number(cell: object) -> bool:
+    return isinstance(cell, int | float | str) and bool(_NUMBER.fullmatch(str(cell)))
+
+
+def _are_numbers(cells: Iterable[object]) -> bool:
+    return all(map(_is_number, cells))
 
 
 def _by_number(pairs: Iterable[tuple[Any, str]]) -> dict[int, str]:
