@@ -17,21 +17,9 @@ from litelower_models.reader import read_model
 from support import corpus
 from support.cli import litelower as command
 from support.generators import GENERATORS, cases
+from support.regressed import small_model
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="the worker must inherit a patch")
-
-
-def small_model(axes_are_fed=False):
-    b, rng = litelower.Builder(), np.random.default_rng(0)
-    convolved, flat = b.tensor([1, 6, 6, 4]), b.tensor([36, 4])
-    weights = [b.constant(rng.normal(size=shape), "float32") for shape in ([4, 3, 3, 2], [4])]
-    settings = {"stride_h": 1, "stride_w": 1, "fused_activation_function": "relu"}
-    b.node("CONV_2D", [b.input([1, 6, 6, 2]), *weights], [convolved], "Conv2DOptions", **settings)
-    target = b.constant([36, 4])
-    b.node("RESHAPE", [convolved, target], [flat], "ReshapeOptions", new_shape=[36, 4])
-    axes = b.input([1], "int32") if axes_are_fed else b.constant([0])
-    b.node("MEAN", [flat, axes], [b.output(None)], "ReducerOptions")
-    return b.build()
 
 
 @pytest.fixture
@@ -159,56 +147,3 @@ def test_a_sample_of_every_operator():
 def test_a_sample_of_the_corpus():
     small = [p for p in map(corpus.path, corpus.names()) if p.stat().st_size < 400_000]
     assert litelower.regress(small, samples=300)
-
-
-def test_a_baseline_notices_a_node_that_stops_being_delegated(model, tmp_path):
-    arguments = ("regress", model, "--baseline", baseline := tmp_path / "baseline.json")
-    assert "Recorded 3 nodes" in command(*arguments, "--backends", "xnnpack").stdout
-    stored = json.loads(baseline.read_text())
-    assert (stored["format_version"], stored["backends"]) == (1, ["xnnpack"])
-    mean = {"op": "MEAN", "status": "delegated", "codes": []}
-    assert stored["models"]["small.tflite"]["0:2"] == mean
-    assert command(*arguments).exit_code == 0
-
-    model.write_bytes(small_model(axes_are_fed=True))
-    changed = command(*arguments)
-    assert changed.exit_code == 1
-    assert "node 2: was MEAN delegated, is MEAN dynamic [dynamic-shape]" in changed.stdout
-    assert json.loads(baseline.read_text()) == stored
-    assert command(*arguments, "--update").exit_code == 0
-    assert litelower.check_baseline(model, baseline)
-
-
-def test_a_baseline_tells_models_of_one_name_apart(tmp_path):
-    for folder in "ab":
-        (tmp_path / folder).mkdir()
-        (tmp_path / folder / "model.tflite").write_bytes(small_model())
-    assert litelower.check_baseline(tmp_path, baseline := tmp_path / "baseline.json").recorded
-    assert list(json.loads(baseline.read_text())["models"]) == ["a/model.tflite", "b/model.tflite"]
-    assert "new is not in the baseline" in repr(
-        litelower.check_baseline({"new": small_model()}, baseline)
-    )
-
-
-def test_a_baseline_saved_on_windows_is_read(model, tmp_path):
-    litelower.check_baseline(model, baseline := tmp_path / "baseline.json")
-    baseline.write_bytes(baseline.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
-    assert litelower.check_baseline(model, baseline)
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "is not a litelower baseline"),
-        (b'{"format": "other"}', "is not a litelower baseline"),
-        (small_model(), "is not a litelower baseline"),
-        (b'{"format": "litelower-baseline", "format_version": 2}', "has format version 2"),
-    ],
-    ids=["empty", "foreign", "model", "newer"],
-)
-def test_another_file_is_no_baseline_and_is_kept(content, message, model, tmp_path):
-    (baseline := tmp_path / "baseline.json").write_bytes(content)
-    result = command("regress", model, "--baseline", baseline, "--update")
-    assert result.exit_code == 2
-    assert message in result.stderr
-    assert baseline.read_bytes() == content

@@ -1,5 +1,6 @@
 """`litelower regress`."""
 
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -34,8 +35,8 @@ def regress(
         Path | None,
         typer.Option(
             metavar="FILE",
-            help="Instead of trying variants, compare each node's verdict and codes with this "
-            "file, or record them if it is missing.",
+            help="Instead of trying variants, compare the models' verdicts, inputs, outputs and "
+            "weights with this file. A missing file is recorded, unless CI is set.",
         ),
     ] = None,
     update: Annotated[bool, typer.Option("--update", help="Record the baseline again.")] = False,
@@ -45,7 +46,7 @@ def regress(
     """Corrupt each node's options, one change at a time, and check every variant."""
     from litelower import regression
     from litelower.cli.output import progress, show_json
-    from litelower.regression.baseline import check_baseline
+    from litelower.regression.baseline import IllFormedWarning, check_baseline
 
     if update and baseline is None:
         fail("--update needs --baseline FILE")
@@ -54,7 +55,10 @@ def regress(
     names = parse_backends(backends)
     result: Regression | BaselineCheck
     if baseline is not None:
-        result = check_baseline(models, baseline, backends=names, update=update)
+        with warnings.catch_warnings(
+            action="ignore", category=IllFormedWarning
+        ):  # it is a note too
+            result = check_baseline(models, baseline, backends=names, update=update)
     else:
         with progress("Trying variants") as advance:
             result = regression.regress(
@@ -106,8 +110,10 @@ def _show_baseline(result: "BaselineCheck", path: Path | None) -> None:
     scope = f"{counted(result.nodes, 'node')} of {counted(result.models, 'model')}"
     if result.recorded:
         summary = f"Recorded {scope} in {path}"
+    elif not result.models:
+        summary = "Nothing was checked"
     elif result.ok:
         summary = f"No change in {scope} since {path}"
     else:
         summary = f"{counted(len(result.drifts), 'change')} since {path}; --update accepts them"
-    show(*map(str, result.drifts), printable(summary))
+    show(*map(str, result.drifts), *map(printable, [*result.notes, summary]))

@@ -13,7 +13,7 @@ from typing import Any, get_args
 from litelower.placement import Placer
 from litelower.regression.changes import Change, list_changes
 from litelower.regression.judge import GOOD_OUTCOMES, Outcome, plan_for_judging
-from litelower.regression.sources import Models, named_models
+from litelower.regression.sources import Models, find_models
 from litelower.regression.worker import judge_all
 from litelower_models.diagnostics import printable
 from litelower_models.files import write_atomically
@@ -98,7 +98,7 @@ def regress(
     """
     if (samples is not None and samples < 1) or not timeout > 0:
         raise ValueError("samples and timeout must be positive")
-    names, sources = tuple(Placer(backends).backends), named_models(models)
+    names, sources = tuple(Placer(backends).backends), find_models(models)[0]
     if save is not None:
         Path(save).mkdir(parents=True, exist_ok=True)
     possible = {}
