@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import litelower
-from litelower_lowering.backends.jit import compiler, native, strips
+from litelower_lowering.backends.jit import choices, compiler, native, strips
 from litelower_lowering.backends.jit.kernels import byte_contraction
 from support import jit, oracle
 from support.networks import Network, assert_right, random_network
@@ -102,7 +102,7 @@ def test_strips_and_threads_change_no_bit(kind, monkeypatch):
     model, data = net.finish(net.bottleneck(net.residual(net.bottleneck(net.input)))), net.data()
     (whole,) = litelower.load(model, ["jit"])(data)
     slides = []
-    monkeypatch.setattr(strips.Slide, "__init__", lambda *fields: slides.append(fields))
+    monkeypatch.setattr(strips.Carry, "__init__", lambda *fields: slides.append(fields))
     name = jit.targets.host_target().name
     for threads in (1, 2, 3, 7):
         with jit.on_target(name, cache_bytes=2**17), jit.eager_threads(8):
@@ -171,3 +171,15 @@ def test_bf16_is_used_only_on_request():
         (short,) = litelower.load(model, ["jit"], precision="bf16")(data)
     oracle.assert_matches(full, exact)
     assert 1e-4 < oracle.relative_rms(short, exact) < 2**-7
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_any_candidate_gives_the_right_result(seed, monkeypatch):
+    def choose(kernel, target):
+        candidates = kernel.candidates(target)
+        return candidates[rng.integers(len(candidates))]
+
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(choices, "choose", choose)
+    with jit.guard_pages("end"):
+        assert_right(*random_network(100 + seed, KINDS[seed % 4]), "jit")

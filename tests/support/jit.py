@@ -76,7 +76,7 @@ def image_for(target):
 def eager_threads(cores=4):
     """Split even the smallest layers, whatever the number of cores."""
     with (
-        mock.patch.object(schedule, "_LEAST_CYCLES_PER_THREAD", 1),
+        mock.patch.object(schedule.Schedule, "_thread_count", lambda s, _, n: min(s._threads, n)),
         mock.patch.object(program, "usable_cores", lambda: cores),
     ):
         yield

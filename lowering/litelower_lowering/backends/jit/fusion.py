@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from litelower_lowering.backends.jit.expressions import Expr, load
-from litelower_lowering.backends.jit.kernels.base import Kernel
+from litelower_lowering.backends.jit.kernels.base import JitKernel
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
-from litelower_lowering.backends.jit.kernels.reduction import Lines
-from litelower_lowering.backends.jit.kernels.window import Window
+from litelower_lowering.backends.jit.kernels.reduction import AxisKernel
+from litelower_lowering.backends.jit.kernels.window import WindowKernel
 from litelower_lowering.backends.jit.sequence import Item, buffers_read, kernels_in
 from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.backends.jit.views import Buffer, View, rebase
@@ -40,7 +40,7 @@ def without_dead(items: Sequence[Item]) -> list[Item]:
     live: list[Item] = []
     needed: set[Buffer] = set()
     for item in reversed(items):
-        if isinstance(item, Kernel):
+        if isinstance(item, JitKernel):
             written = item.out.buffer
             if written.kind == "scratch" and not written.is_mutable and written not in needed:
                 continue
@@ -54,13 +54,13 @@ class _Flow:
 
     def __init__(self, items: Sequence[Item]) -> None:
         self.position: dict[Item, tuple[int, ...]] = {item: (i,) for i, item in enumerate(items)}
-        self.readers: defaultdict[Buffer, dict[Kernel, None]] = defaultdict(dict)
-        self.writers: defaultdict[Buffer, dict[Kernel, None]] = defaultdict(dict)
-        self._stretch: dict[Kernel, int] = {}  # kernels in one stretch run equally often
+        self.readers: defaultdict[Buffer, dict[JitKernel, None]] = defaultdict(dict)
+        self.writers: defaultdict[Buffer, dict[JitKernel, None]] = defaultdict(dict)
+        self._stretch: dict[JitKernel, int] = {}  # kernels in one stretch run equally often
         self._opaque: set[Buffer] = set()
         stretch = 0
         for item in items:
-            if isinstance(item, Kernel):
+            if isinstance(item, JitKernel):
                 self._stretch[item] = stretch
                 self._opaque |= item.looked_up()
                 self.enter(item)
@@ -68,23 +68,23 @@ class _Flow:
                 stretch += 1
                 self._opaque |= buffers_read(item) | {k.out.buffer for k in kernels_in([item])}
 
-    def enter(self, kernel: Kernel) -> None:
+    def enter(self, kernel: JitKernel) -> None:
         self.writers[kernel.out.buffer][kernel] = None
         for view in kernel.reads():
             self.readers[view.buffer][kernel] = None
 
-    def leave(self, kernel: Kernel) -> None:
+    def leave(self, kernel: JitKernel) -> None:
         del self.writers[kernel.out.buffer][kernel]
         for view in kernel.reads():
             self.readers[view.buffer].pop(kernel, None)
 
-    def absorb(self, kernel: Kernel, heirs: Iterable[Kernel]) -> None:
+    def absorb(self, kernel: JitKernel, heirs: Iterable[JitKernel]) -> None:
         self.leave(kernel)
         del self.position[kernel]
         for heir in heirs:
             heir.nodes = tuple(dict.fromkeys(heir.nodes + kernel.nodes))
 
-    def users(self, buffer: Buffer) -> list[Kernel]:
+    def users(self, buffer: Buffer) -> list[JitKernel]:
         """Every kernel that touches a buffer which could be done away with; otherwise none."""
         if buffer.kind != "scratch" or buffer.is_mutable or buffer in self._opaque:
             return []
@@ -93,7 +93,7 @@ class _Flow:
         users = [*self.writers[buffer], *self.readers[buffer]]
         return users if len({self._stretch[user] for user in users}) == 1 else []
 
-    def link(self, buffer: Buffer) -> tuple[Kernel, Kernel] | None:
+    def link(self, buffer: Buffer) -> tuple[JitKernel, JitKernel] | None:
         """The one writer and the one reader of such a buffer, if the writer may run later."""
         users = self.users(buffer)
         if len(users) != 2 or len(self.writers[buffer]) != 1 or not users[0].out.is_whole:
@@ -101,7 +101,7 @@ class _Flow:
         return None if _reads_mutable(users[0]) else (users[0], users[1])
 
 
-def _reads_mutable(kernel: Kernel) -> bool:
+def _reads_mutable(kernel: JitKernel) -> bool:
     return any(view.buffer.is_mutable for view in kernel.reads())
 
 
@@ -140,7 +140,7 @@ def _inline(flow: _Flow, producer: Elementwise) -> None:
 
     flow.leave(reader)
     reader.expr = reader.expr.rewrite(substitute)
-    if isinstance(reader, Lines):
+    if isinstance(reader, AxisKernel):
         reader.operand = reader.operand.rewrite(substitute)
     flow.enter(reader)
     flow.absorb(producer, [reader])
@@ -215,8 +215,8 @@ def _write_in_place(flow: _Flow, copy: Elementwise) -> None:
         flow.enter(user)
 
 
-def _settle(kernels: Sequence[Kernel], target: Target) -> None:
-    windowed = {kernel.source.buffer for kernel in kernels if isinstance(kernel, Window)}
+def _settle(kernels: Sequence[JitKernel], target: Target) -> None:
+    windowed = {kernel.source.buffer for kernel in kernels if isinstance(kernel, WindowKernel)}
     for buffer in {kernel.out.buffer for kernel in kernels}:
         if not buffer.is_settled:
             # A window reads each element several times, so it is converted once, by its writer.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
 from litelower_lowering.backends.jit.expressions import Expr, constant, load, produced
-from litelower_lowering.backends.jit.kernels.base import Kernel, NodeKey
+from litelower_lowering.backends.jit.kernels.base import JitKernel, NodeKey
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
 from litelower_lowering.backends.jit.kernels.packing import Filter
 from litelower_lowering.backends.jit.kernels.reduction import Reduction
@@ -27,7 +27,7 @@ NO_FAULT = -(2**63)
 Emit = Callable[["Lowering"], None]
 
 
-class Held(NamedTuple):
+class LazyView(NamedTuple):
     """A tensor as it lies in memory. A reshape or a padding waits here until a reader needs it."""
 
     view: View
@@ -59,7 +59,7 @@ def limits_of(value: Value) -> tuple[int, int] | None:
     return low - zero_point(value), high - zero_point(value)
 
 
-def held_shape(value: Value) -> Shape:
+def stored_shape(value: Value) -> Shape:
     """Complex numbers are held as pairs of floats."""
     return (*value.shape, 2) if value.type == "complex64" else value.shape
 
@@ -85,7 +85,7 @@ class Lowering:
         # Tensors of bytes that are functions of another one: that one, and the stored results.
         self.tabled: dict[Value, tuple[Value, Array]] = {}
         self.position_counts: dict[Value, int] = {}  # of positions that need no check
-        self._held: dict[Value, Held] = {}
+        self._views: dict[Value, LazyView] = {}
         self._behind: dict[Value, tuple[NodeKey, ...]] = {}  # nodes that needed no kernel
         self._converted: dict[Hashable, View] = {}
         self._states: dict[int, Buffer] = {}
@@ -99,7 +99,7 @@ class Lowering:
         outputs: Sequence[Value],
     ) -> Lowered:
         for value in inputs:
-            self._held[value] = Held(self._exposed(value, self.result.inputs))
+            self._views[value] = LazyView(self._exposed(value, self.result.inputs))
         self.emit(steps, recipes)
         for value in outputs:
             self._nodes = self._behind.get(value, ())
@@ -118,32 +118,34 @@ class Lowering:
         self._nodes = outer
 
     def add(self, item: Item) -> None:
-        if not isinstance(item, Kernel):
+        if not isinstance(item, JitKernel):
             self._converted.clear()  # a conversion in one branch is of no use to another
         for kernel in kernels_in([item]):
             # Here a kernel is still one node's, so each node's result stays rounded after fusion.
             kernel.expr, kernel.nodes = kernel.expr.with_fused_products(), self._nodes
         self.result.items.append(item)
 
-    def held(self, value: Value) -> Held:
+    def lazy(self, value: Value) -> LazyView:
         if value.is_variable:
-            return Held(self.copy(self.state(value, self.runtime.variable_tensor(value))))
-        if value not in self._held:
+            return LazyView(self.copy(self.state(value, self.runtime.variable_tensor(value))))
+        if value not in self._views:
             buffer = buffer_for(value)
             buffer.kind, buffer.content = "constant", lambda: value.array
-            self._held[value] = Held(dense(buffer, held_shape(value)))
-        return self._held[value]
+            self._views[value] = LazyView(dense(buffer, stored_shape(value)))
+        return self._views[value]
 
     def view(self, value: Value) -> View:
         """A view that has the tensor's shape."""
-        view, widths = self.held(value)
-        view = self.reshape(self.pad(view, widths) if widths else view, held_shape(value))
-        self._held[value] = Held(view)
+        view, widths = self.lazy(value)
+        view = self.reshape(self.pad(view, widths) if widths else view, stored_shape(value))
+        self._views[value] = LazyView(view)
         return view
 
-    def padded(self, value: Value) -> Held:
+    def padded(self, value: Value) -> LazyView:
         """Like `view`, but a padding may still be left to do."""
-        return self._held[value] if self._held.get(value, (0, ()))[1] else Held(self.view(value))
+        return (
+            self._views[value] if self._views.get(value, (0, ()))[1] else LazyView(self.view(value))
+        )
 
     def read(self, value: Value, shape: Shape) -> Expr:
         """A tensor's elements, less its zero point, broadcast to `shape`."""
@@ -156,7 +158,7 @@ class Lowering:
             buffer = self._states[id(array)] = buffer_for(value)
             buffer.kind, buffer.content, buffer.is_mutable = "state", lambda: array, True
         buffer = self._states[id(array)]
-        return dense(buffer, held_shape(value))
+        return dense(buffer, stored_shape(value))
 
     def bind(self, value: Value, view: View, widths: Widths = ()) -> None:
         """Let a tensor be a view's stored elements, in row-major order."""
@@ -165,14 +167,14 @@ class Lowering:
             view, widths = like(buffer_for(value), source.shape, source.order()), ()
             self.assign(view, source)
         if not widths:
-            view = view.reshape(held_shape(value)) or view
-        self._held[value] = Held(view, widths if any(map(any, widths)) else ())
+            view = view.reshape(stored_shape(value)) or view
+        self._views[value] = LazyView(view, widths if any(map(any, widths)) else ())
 
     def fresh(
         self, value: Value, shape: Shape | None = None, order: Sequence[int] | None = None
     ) -> View:
         """A new buffer for a tensor, seen as `shape`."""
-        view = like(buffer_for(value), held_shape(value) if shape is None else shape, order)
+        view = like(buffer_for(value), stored_shape(value) if shape is None else shape, order)
         self.bind(value, view)
         return view
 
@@ -195,7 +197,7 @@ class Lowering:
 
     def copy_out(self, value: Value, target: View) -> None:
         """Copy a tensor into a dense view."""
-        view, widths = self.held(value)
+        view, widths = self.lazy(value)
         view = self.view(value) if widths else view
         self.assign(View(target.buffer, view.shape, dense_strides(view.shape), target.offset), view)
 
@@ -255,7 +257,7 @@ class Lowering:
         buffer = buffer_for(value)
         buffer.kind = "fixed"
         side.append((value, buffer))
-        return dense(buffer, held_shape(value))
+        return dense(buffer, stored_shape(value))
 
 
 def _is_full(view: View) -> bool:

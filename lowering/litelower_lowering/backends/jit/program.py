@@ -15,16 +15,16 @@ import numpy as np
 from litelower_lowering.backends.base import BufferedRunner
 from litelower_lowering.backends.jit import native
 from litelower_lowering.backends.jit.arena import plan_arena
+from litelower_lowering.backends.jit.choices import with_choices
 from litelower_lowering.backends.jit.compiler import Library
 from litelower_lowering.backends.jit.frame import Frame
 from litelower_lowering.backends.jit.fusion import fuse, without_dead
 from litelower_lowering.backends.jit.ir import Function, Module
-from litelower_lowering.backends.jit.kernels.base import Kernel, NodeKey
+from litelower_lowering.backends.jit.kernels.base import JitKernel, NodeKey
 from litelower_lowering.backends.jit.kernels.packing import aligned_zeros
 from litelower_lowering.backends.jit.kernels.winograd import with_winograd
 from litelower_lowering.backends.jit.lowering import NO_FAULT, Lowered
 from litelower_lowering.backends.jit.schedule import TABLE, Schedule, name_kernels
-from litelower_lowering.backends.jit.sequence import Item, kernels_in
 from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.backends.jit.verifier import Verifier
 from litelower_lowering.backends.jit.views import Buffer
@@ -43,8 +43,8 @@ class Image:
     def __init__(self, lowered: Lowered, target: Target, threads: int) -> None:
         self.lowered, self.target, self.threads = lowered, target, threads
         self.items = without_dead(lowered.items)
-        verifier = self.verifier and self.verifier(self.items)
-        for rewrite in (fuse, with_winograd, _prepared):
+        verifier = self.verifier(self.items) if self.verifier else None
+        for rewrite in (fuse, with_winograd, with_choices):
             self.items = rewrite(self.items, target)
             if verifier:
                 verifier.check_items(self.items, rewrite.__name__)
@@ -93,12 +93,6 @@ class Image:
                 np.pad(content, (0, buffer.slack * buffer.item_bytes)) if buffer.slack else content
             )
         return self._contents[buffer]
-
-
-def _prepared(items: Sequence[Item], target: Target) -> list[Item]:
-    for kernel in kernels_in(items):
-        kernel.prepare(target)
-    return list(items)
 
 
 def link(
@@ -191,7 +185,7 @@ class JitProgram:
         return invoke
 
 
-def _nodes(kernels: Sequence[Kernel]) -> tuple[NodeKey, ...]:
+def _nodes(kernels: Sequence[JitKernel]) -> tuple[NodeKey, ...]:
     return tuple(sorted({node for kernel in kernels for node in kernel.nodes}))
 
 

@@ -12,9 +12,9 @@ from itertools import pairwise
 import numpy as np
 
 from litelower_lowering.backends.jit import native, strips
-from litelower_lowering.backends.jit.kernels.base import Kernel
+from litelower_lowering.backends.jit.kernels.base import JitKernel
 from litelower_lowering.backends.jit.sequence import Item, Jump, Label, Repeat, kernels_in
-from litelower_lowering.backends.jit.strips import Call, Chain, Slide
+from litelower_lowering.backends.jit.strips import Carry, Chain, Launch
 from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.backends.jit.views import Buffer, View
 
@@ -22,7 +22,6 @@ from litelower_lowering.backends.jit.views import Buffer, View
 _Word = int | tuple[Hashable, int]
 
 TABLE = "table"
-_LEAST_CYCLES_PER_THREAD = 6000
 _CYCLES_BETWEEN_PAUSES = 2**25
 
 
@@ -32,7 +31,7 @@ class Schedule:
     def __init__(
         self,
         items: Sequence[Item],
-        names: dict[Kernel, str],
+        names: dict[JitKernel, str],
         target: Target,
         threads: int,
         *,
@@ -44,10 +43,10 @@ class Schedule:
         self._words: list[_Word] = []
         self._time = 0
         self.lifetimes: dict[Buffer, tuple[int, int]] = {}
-        self.stops: dict[int, Sequence[Kernel]] = {}  # what ran before each, by its byte offset
+        self.stops: dict[int, Sequence[JitKernel]] = {}  # what ran before each, by its byte offset
         self.threads_used = 1
         self.pauses = False
-        self.chains: list[Sequence[Kernel]] = []  # kernels whose calls are interleaved
+        self.chains: list[Sequence[JitKernel]] = []  # kernels whose calls are interleaved
         self._lay_out(items)
         numbers: dict[Hashable, int] = {None: 0}
         pairs = [(None, word) if isinstance(word, int) else word for word in self._words]
@@ -75,7 +74,7 @@ class Schedule:
                 jumps.append((start, start + (3 if item.unless else 1), item.target))
             elif isinstance(item, Repeat):
                 self._repeat(item)
-            elif isinstance(item, Kernel):
+            elif isinstance(item, JitKernel):
                 self._kernel(item)
             else:
                 self._chain(item)
@@ -99,7 +98,7 @@ class Schedule:
                 self._kernel(kernel, moved)
 
     def _kernel(
-        self, kernel: Kernel, windows: dict[Buffer, tuple[Buffer, int]] | None = None
+        self, kernel: JitKernel, windows: dict[Buffer, tuple[Buffer, int]] | None = None
     ) -> None:
         rows, columns = kernel.rows(), kernel.columns()
         source, *others = [view.buffer.nbytes for view in kernel.inputs()] or [0]
@@ -109,10 +108,10 @@ class Schedule:
         # Where weights are the outer loop, the rows of one call are read once for each column.
         blocks = -(-source // (self._target.cache_bytes // 2)) if columns > 1 else 1
 
-        def calls(part: tuple[int, int]) -> Iterator[Call]:
+        def calls(part: tuple[int, int]) -> Iterator[Launch]:
             own_rows, own_columns = ((0, rows), part) if by_columns else (part, (0, columns))
             for block in _parts(*own_rows, blocks if by_columns else -(-blocks // count)):
-                yield Call(kernel, block, own_columns, windows or {})
+                yield Launch(kernel, block, own_columns, windows or {})
 
         self._phase([kernel], [calls(p) for p in _parts(0, columns if by_columns else rows, count)])
 
@@ -122,18 +121,22 @@ class Schedule:
         parts = _parts(0, rows, self._thread_count(chain.kernels, rows))
         self._phase(chain.kernels, [chain.calls(*part) for part in parts])
 
-    def _thread_count(self, kernels: Sequence[Kernel], parts: int) -> int:
+    def _thread_count(self, kernels: Sequence[JitKernel], parts: int) -> int:
         if self._threads == 1:
             return 1
         cycles = sum(kernel.cycles(self._target) for kernel in kernels)
-        return max(min(self._threads, parts, int(cycles // _LEAST_CYCLES_PER_THREAD)), 1)
+        return max(
+            min(self._threads, parts, int(cycles // self._target.costs.least_thread_cycles)), 1
+        )
 
-    def _phase(self, kernels: Sequence[Kernel], tasks: Sequence[Iterable[Call | Slide]]) -> None:
+    def _phase(
+        self, kernels: Sequence[JitKernel], tasks: Sequence[Iterable[Launch | Carry]]
+    ) -> None:
         """Tasks that may run side by side. The next phase begins when all are done."""
         if len(tasks) == 1:
             for work in tasks[0]:
                 self._work(work)
-                if isinstance(work, Call):
+                if isinstance(work, Launch):
                     self._stop([work.kernel])
             return
         self.threads_used = max(self.threads_used, len(tasks))
@@ -147,13 +150,13 @@ class Schedule:
         self._words[start + 1] = 8 * (len(self._words) - start)
         self._stop(kernels)
 
-    def _stop(self, kernels: Sequence[Kernel]) -> None:
+    def _stop(self, kernels: Sequence[JitKernel]) -> None:
         if self._is_timed:
             self.stops[8 * len(self._words)] = kernels
             self._words += [0, native.STOP_BYTES]
 
-    def _work(self, work: Call | Slide) -> None:
-        if isinstance(work, Slide):
+    def _work(self, work: Launch | Carry) -> None:
+        if isinstance(work, Carry):
             size = work.buffer.item_bytes
             self._entry(native.SLIDE, (work.buffer, 0), work.start * size, work.length * size)
             return
@@ -170,7 +173,7 @@ class Schedule:
         self._words += [(function, 0), 8 * (2 + len(arguments)), *arguments]
 
 
-def name_kernels(items: Sequence[Item]) -> tuple[dict[Kernel, str], list[Hashable]]:
+def name_kernels(items: Sequence[Item]) -> tuple[dict[JitKernel, str], list[Hashable]]:
     """A function name for each kernel, and the signature of each distinct function."""
     numbers: dict[Hashable, int] = {}
     names = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from litelower_lowering.backends.jit.kernels.base import Kernel
+from litelower_lowering.backends.jit.kernels.base import JitKernel
 from litelower_lowering.backends.jit.views import Buffer, View
 
 
@@ -13,7 +13,7 @@ from litelower_lowering.backends.jit.views import Buffer, View
 class Repeat:
     """Runs its kernels `count` times. Each time, views of the `advance` buffers move on."""
 
-    kernels: list[Kernel]
+    kernels: list[JitKernel]
     count: int
     advance: dict[Buffer, int]
 
@@ -28,15 +28,15 @@ class Jump:
     unless: View | None = None  # one boolean
 
 
-Item = Kernel | Repeat | Label | Jump
+Item = JitKernel | Repeat | Label | Jump
 
 
-def kernels_in(items: Iterable[Item]) -> list[Kernel]:
-    kernels: list[Kernel] = []
+def kernels_in(items: Iterable[Item]) -> list[JitKernel]:
+    kernels: list[JitKernel] = []
     for item in items:
         if isinstance(item, Repeat):
             kernels += item.kernels
-        elif isinstance(item, Kernel):
+        elif isinstance(item, JitKernel):
             kernels.append(item)
     return kernels
 

@@ -9,13 +9,11 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cache
-from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
 
-from litelower_lowering.backends.jit.kernels.base import Kernel
+from litelower_lowering.backends.jit.kernels.base import JitKernel
 from litelower_lowering.backends.jit.sequence import Item, buffers_read, kernels_in
 from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.backends.jit.views import Buffer, View
@@ -23,18 +21,19 @@ from litelower_models.graph import Array
 
 _MOST_KERNELS = 6
 _MOST_COPIED = 0.1  # of what a chain passes on
+_RECOMPUTED = 0.02  # of the saving for each kernel, as threads each compute the rows they share
 _ALIGNED_ELEMENTS = 64
 
 
-class Call(NamedTuple):
-    kernel: Kernel
+class Launch(NamedTuple):
+    kernel: JitKernel
     rows: tuple[int, int]
     columns: tuple[int, int]
     # For buffers that are replaced: the stand-in, and the element of the original at its start.
     windows: dict[Buffer, tuple[Buffer, int]]
 
 
-class Slide(NamedTuple):
+class Carry(NamedTuple):
     """Move `length` elements of a buffer, from `start` on, to its beginning."""
 
     buffer: Buffer
@@ -46,82 +45,83 @@ def strip_bytes(target: Target) -> int:
     return target.cache_bytes * 2 // 5
 
 
-class _Reaches(dict[tuple[Kernel, View], tuple[Array, Array]]):
+class _Reaches(dict[tuple[JitKernel, View], tuple[Array, Array]]):
     """Bounds that never move back: the lowest from each row on, and the highest up to it."""
 
-    def __missing__(self, key: tuple[Kernel, View]) -> tuple[Array, Array]:
+    def __missing__(self, key: tuple[JitKernel, View]) -> tuple[Array, Array]:
         low, high = key[0].reach(key[1])
         self[key] = np.minimum.accumulate(low[::-1])[::-1], np.maximum.accumulate(high)
         return self[key]
 
-    def is_orderly(self, kernel: Kernel, view: View) -> bool:
+    def is_orderly(self, kernel: JitKernel, view: View) -> bool:
         """Whether half the rows touch about half the buffer. After a transpose they do not."""
         low, high = self[kernel, view]
         middle = low.size // 2
         return bool(middle and high[middle - 1] - low[middle] <= view.buffer.size // 4)
 
 
-def group(items: Sequence[Item], target: Target) -> list[Item | Chain]:
-    """Cut the kernels into chains, such that the fewest bytes leave a chain."""
-    last_read = {buffer: i for i, item in enumerate(items) for buffer in buffers_read(item)}
-    writers = Counter(kernel.out.buffer for kernel in kernels_in(items))
-    looked_up = {buffer for kernel in kernels_in(items) for buffer in kernel.looked_up()}
-    reaches = _Reaches()
+class _Search:
+    """Finds the chains that keep the most bytes in the cache."""
 
-    def may_slide(buffer: Buffer) -> bool:
-        is_private = buffer.kind == "scratch" and not buffer.is_mutable and buffer not in looked_up
-        return is_private and writers[buffer] == 1
+    def __init__(self, items: Sequence[Item], target: Target) -> None:
+        self._items, self._target, self.reaches = items, target, _Reaches()
+        self._last_read = {b: i for i, item in enumerate(items) for b in buffers_read(item)}
+        self._writers = Counter(kernel.out.buffer for kernel in kernels_in(items))
+        self._looked_up = {buffer for kernel in kernels_in(items) for buffer in kernel.looked_up()}
 
-    @cache
-    def weight_bytes(kernel: Kernel) -> int:
-        return kernel.weight_bytes()
+    def best_ends(self) -> list[int]:
+        """For each item, where its chain ends if one begins there. It works from the last back."""
+        ends, saved_from = list(range(1, len(self._items) + 1)), [0.0] * (len(self._items) + 1)
+        for start in reversed(range(len(self._items))):
+            options = [(0.0, start + 1), *self._chains_from(start)]
+            saved_from[start], ends[start] = max((own + saved_from[e], e) for own, e in options)
+        return ends
 
-    @cache
-    def streams(position: int) -> bool:
-        writer, *readers = kernels_in(items[position : position + _MOST_KERNELS])
-        uses = ((k, v) for k in readers for v in k.reads() if v.buffer is writer.out.buffer)
-        return all(starmap(reaches.is_orderly, [(writer, writer.out), *uses]))
+    def _chains_from(self, start: int) -> Iterator[tuple[float, int]]:
+        """The bytes that each possible chain saves, and its end."""
+        inner: list[JitKernel] = []
+        for end, last in enumerate(self._items[start : start + _MOST_KERNELS], start + 1):
+            if not isinstance(last, JitKernel):
+                return
+            if sum(k.weight_bytes() for k in (*inner, last)) > self._target.cache_bytes // 2:
+                return  # every strip reads them all
+            saved = sum(kernel.out.buffer.nbytes for kernel in inner)
+            if saved > strip_bytes(self._target) and self._is_chain(inner, last, end):
+                yield saved * (1 - _RECOMPUTED * (end - start)), end
+            if not self._may_slide(last.out.buffer):
+                return
+            inner.append(last)
 
-    # best[i] is the most that can be saved from item i on, and where the first chain then ends.
-    best = [(0.0, 0)] * (len(items) + 1)
-    for start in reversed(range(len(items))):
-        best[start] = best[start + 1][0], start + 1
-        saved, weights, closes_at = 0.0, 0, start
-        for end, kernel in enumerate(items[start : start + _MOST_KERNELS], start + 1):
-            if not isinstance(kernel, Kernel):
-                break
-            weights += weight_bytes(kernel)
-            if weights > target.cache_bytes // 2:  # every strip reads them all
-                break
-            is_whole = closes_at < end and saved > strip_bytes(target)
-            # A strip would overwrite what the next strip, or another thread, has yet to read.
-            overwrites = kernel.out.buffer.is_mutable and any(
-                kernel.out.buffer in buffers_read(item) for item in items[start:end]
+    def _may_slide(self, buffer: Buffer) -> bool:
+        is_private = buffer.kind == "scratch" and not buffer.is_mutable
+        return is_private and self._writers[buffer] == 1 and buffer not in self._looked_up
+
+    def _is_chain(self, inner: Sequence[JitKernel], last: JitKernel, end: int) -> bool:
+        passed_on = {kernel.out.buffer for kernel in inner}
+        if any(self._last_read.get(buffer, end) >= end for buffer in passed_on):
+            return False
+        uses = [(kernel, view) for kernel in (*inner, last) for view in kernel.reads()]
+        if last.out.buffer.is_mutable and any(view.buffer is last.out.buffer for _, view in uses):
+            return (
+                False  # a strip would overwrite what the next, or another thread, has yet to read
             )
-            if is_whole and not overwrites and all(map(streams, range(start, end - 1))):
-                # Threads each recompute the rows that they share, the more the longer the chain.
-                gain = saved * (1 - 0.02 * (end - start)) + best[end][0]
-                best[start] = max(best[start], (gain, end))
-            if not may_slide(kernel.out.buffer):
-                break
-            saved += kernel.out.buffer.nbytes
-            closes_at = max(closes_at, last_read.get(kernel.out.buffer, len(items)))
-    grouped: list[Item | Chain] = []
-    start = 0
+        uses += [(kernel, kernel.out) for kernel in inner]
+        return all(self.reaches.is_orderly(*use) for use in uses if use[1].buffer in passed_on)
+
+
+def group(items: Sequence[Item], target: Target) -> Iterator[Item | Chain]:
+    """The items, with each chain in place of its kernels."""
+    search, start = _Search(items, target), 0
+    ends = search.best_ends()
     while start < len(items):
-        end = best[start][1]
-        is_chain = end > start + 1
-        grouped.append(
-            Chain(kernels_in(items[start:end]), reaches, target) if is_chain else items[start]
-        )
-        start = end
-    return grouped
+        chosen, start = items[start : ends[start]], ends[start]
+        yield Chain(kernels_in(chosen), search.reaches, target) if chosen[1:] else chosen[0]
 
 
 class Chain:
     """Kernels whose outputs, but for the last one's, nothing else reads."""
 
-    def __init__(self, kernels: Sequence[Kernel], reaches: _Reaches, target: Target) -> None:
+    def __init__(self, kernels: Sequence[JitKernel], reaches: _Reaches, target: Target) -> None:
         self.kernels = kernels
         inner = [kernel.out.buffer for kernel in kernels[:-1]]
         self._written = [reaches[kernel, kernel.out] for kernel in kernels[:-1]]
@@ -131,7 +131,7 @@ class Chain:
         ]
         self._strips = math.ceil(sum(buffer.nbytes for buffer in inner) / strip_bytes(target))
 
-    def calls(self, first: int, stop: int) -> Iterator[Call | Slide]:
+    def calls(self, first: int, stop: int) -> Iterator[Launch | Carry]:
         """What one thread does for these rows of the last kernel."""
         share = (stop - first) / self.kernels[-1].rows()
         count = min(math.ceil(self._strips * share), stop - first)
@@ -162,10 +162,10 @@ class Chain:
             for buffer, (low, high) in bounds.items() if strip else ():
                 moved, kept = low[strip] - low[strip - 1], high[strip - 1] - low[strip]
                 if moved and kept > 0:
-                    yield Slide(small[buffer], moved, kept)
+                    yield Carry(small[buffer], moved, kept)
             for kernel, own_rows, own_columns in zip(self.kernels, rows, columns, strict=True):
                 if own_rows[strip][0] < own_rows[strip][1]:
-                    yield Call(kernel, own_rows[strip], own_columns, windows)
+                    yield Launch(kernel, own_rows[strip], own_columns, windows)
 
     def _plan(
         self, cuts: Array

@@ -28,6 +28,32 @@ _SHUFFLES = {
 
 
 @dataclass(frozen=True)
+class Costs:
+    """Cycles of one core, from which kernels rank their choices. Only their ratios matter.
+
+    The first two are Zen 3's documented figures. The others were fitted by timing the corpus with
+    `benchmarks/suite.py` on that core, with AVX2. A row that has not been fitted uses these.
+    """
+
+    products_per_cycle: float = 2  # vector multiply-adds
+    product_latency: float = 4.5  # with half a cycle for the loop
+    load_cycles: float = 0.55  # for a vector from the level 1 cache
+    weight_cycles: float = 1.3  # for a vector from the level 2 cache, where weights are
+    decode_cycles: float = 1 / 16  # what each load takes from the other instructions
+    far_bytes_per_cycle: float = 12  # from beyond the level 2 cache
+    tile_cycles: float = 8  # to begin and end a register tile
+    store_cycles: float = 0.6  # to finish a vector of sums
+    fold_cycles: float = 1  # to add up its lanes as well
+    address_cycles: float = 3  # to find a row of a scattered tile
+    into_tiles_cycles: float = 1.2  # for a vector at one point of a Winograd tile
+    from_tiles_cycles: float = 2
+    direct_convolution_share: float = 0.9  # of its estimate, as its longer sums run better
+    # How much quicker than vpmaddwd a step of vpmaddubsw is, with one quad and with two.
+    byte_step_gains: tuple[float, float] = (1.19, 1.42)
+    least_thread_cycles: float = 6000  # of work, for handing it to a thread to pay
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     architecture: str
@@ -41,6 +67,7 @@ class Target:
     # Whether the project's benchmarks have shown it ahead of XNNPACK on real hardware.
     measured: bool = False
     cache_bytes: int = 2**19  # of one core's own level 2 cache
+    costs: Costs = Costs()
 
     def dot(self, activations: str) -> str | None:
         return dict(self.dots).get(activations)

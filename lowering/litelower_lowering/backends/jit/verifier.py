@@ -18,7 +18,7 @@ from itertools import groupby
 import numpy as np
 
 from litelower_lowering.backends.jit.expressions import ARITY
-from litelower_lowering.backends.jit.kernels.base import Kernel, box_reach
+from litelower_lowering.backends.jit.kernels.base import JitKernel, box_reach
 from litelower_lowering.backends.jit.schedule import Schedule
 from litelower_lowering.backends.jit.sequence import Item, Jump, Label, Repeat, kernels_in
 from litelower_lowering.backends.jit.views import Buffer, View
@@ -49,7 +49,7 @@ class Verifier:
             for kernel in (*inner, last):
                 self._require(kernel, not _meets(kernel, last.out), "reads what its chain writes")
 
-    def _require(self, kernel: Kernel, condition: object, complaint: str) -> None:
+    def _require(self, kernel: JitKernel, condition: object, complaint: str) -> None:
         if not condition:
             what = f"the {type(kernel).__name__} of the nodes {kernel.nodes}"
             raise VerifierError(f"after {self._stage}, {what} {complaint}")
@@ -84,7 +84,7 @@ class Verifier:
                 marks[...] = True
         return defaultdict(list, {buffer: _summary(each) for buffer, each in uses.items()})
 
-    def _check_form(self, kernel: Kernel) -> None:
+    def _check_form(self, kernel: JitKernel) -> None:
         for node in (node for expr in kernel.expressions() for node in expr.nodes()):
             counts = (0, 1) if node.op == "load" else (ARITY.get(node.op),)
             complaint = f"has the unknown operation {node.op!r} of {len(node.args)} arguments"
@@ -93,7 +93,7 @@ class Verifier:
         self._require(kernel, is_safe, "reads what it writes")
 
 
-def _turns(item: Item) -> Iterator[tuple[Kernel, list[View], View]]:
+def _turns(item: Item) -> Iterator[tuple[JitKernel, list[View], View]]:
     """Each run of a kernel, with the views that it reads and writes."""
     count, advance = (item.count, item.advance) if isinstance(item, Repeat) else (1, {})
     views = {kernel: (*kernel.reads(), kernel.out) for kernel in kernels_in([item])}
@@ -120,7 +120,7 @@ def _marked(views: Sequence[View]) -> dict[Buffer, Array]:
     return marks
 
 
-def _meets(kernel: Kernel, out: View) -> bool:
+def _meets(kernel: JitKernel, out: View) -> bool:
     reads = [view for view in kernel.reads() if view.buffer is out.buffer]
     return bool(
         reads and (out.buffer in kernel.looked_up() or _elements(_marked(reads), out).any())
@@ -134,5 +134,5 @@ def _summary(uses: Sequence[tuple[int, bool, View]]) -> list[_Use]:
         views = [view for *_, view in group]
         for together in [[view] for view in views] if is_write else [views]:
             (marks,) = _marked(together).values()
-            summary.append((stretch, is_write, zlib.crc32(marks)))
+            summary.append((stretch, is_write, zlib.crc32(marks.data)))
     return summary

@@ -210,6 +210,10 @@ def rebase(view: View, old: View, new: View) -> View | None:
     """Where `view` reads an element of `old`, read the element of `new` at the same indices.
 
     `old` is a whole buffer. The result is None where no strides describe it.
+
+    For example, `old` is a [2,3] buffer that is to live in the left half of a [2,6] one, so that
+    `new` has the strides (6,1). The column `view` with offset 1 and strides (3,) becomes one with
+    strides (6,). A flat `view` of all six has no such form: its steps would be 1, 1, 4, 1, 1.
     """
     if view.strides == old.strides and view.shape == old.shape and view.offset == old.offset:
         return new
@@ -217,22 +221,19 @@ def rebase(view: View, old: View, new: View) -> View | None:
         return View(new.buffer, view.shape, view.strides, view.offset + new.offset - old.offset)
     order = old.order()
     old, new = merge_axes([old.permute(order), new.permute(order)], 0, len(order))
-    digits = [
-        (size, max(step, 1), new_step, view.offset // max(step, 1) % size)
-        for size, step, new_step in zip(old.shape, old.strides, new.strides, strict=True)
-    ]
-    reach = [[start, start] for *_, start in digits]
-    strides = [0] * len(view.shape)
-    for axis, (count, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
+    # Each axis of `view` must walk along one axis of `old`, and stay inside it.
+    steps = [max(step, 1) for step in old.strides]
+    first = [view.offset // step % size for size, step in zip(old.shape, steps, strict=True)]
+    lowest, highest, strides = first.copy(), first.copy(), []
+    for count, stride in zip(view.shape, view.strides, strict=True):
         if count == 1 or stride == 0:
+            strides.append(0)
             continue
-        digit = next(i for i, (_, step, *_) in enumerate(digits) if step <= abs(stride))
-        times, rest = divmod(stride, digits[digit][1])
-        if rest:
+        axis = next(axis for axis, step in enumerate(steps) if step <= abs(stride))
+        positions, rest = divmod(stride, steps[axis])
+        (highest if positions > 0 else lowest)[axis] += positions * (count - 1)
+        if rest or lowest[axis] < 0 or highest[axis] >= old.shape[axis]:
             return None
-        reach[digit][times > 0] += times * (count - 1)
-        strides[axis] = times * digits[digit][2]
-    if any(low < 0 or high >= size for (low, high), (size, *_) in zip(reach, digits, strict=True)):
-        return None
-    offset = new.offset + sum(start * new_step for _, _, new_step, start in digits)
+        strides.append(positions * new.strides[axis])
+    offset = new.offset + sum(at * step for at, step in zip(first, new.strides, strict=True))
     return View(new.buffer, view.shape, tuple(strides), offset)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,17 +22,25 @@ NodeKey = tuple[int, int]  # subgraph and node index in the user's file
 
 
 @dataclass(eq=False)
-class Kernel:
+class JitKernel:
     """Stores `expr` in every element of `out`.
 
     Its work is cut into numbered rows, which are tiles of the leading axes, and a call does a range
     of them. The last tile of an axis moves back to end at the edge, so all tiles have one size.
+
+    Once fusion is over it is simplified, offers `candidates`, and has one of them applied. A choice
+    is plain data that changes how quickly the kernel runs, and never which elements it reads.
     """
 
     out: View
     expr: Expr
     nodes: tuple[NodeKey, ...] = field(default=(), kw_only=True)
-    tiles: Shape = field(default=(), kw_only=True)
+    choice: Any = field(default=None, init=False)
+
+    @property
+    def tiles(self) -> Shape:
+        """A row's size along each leading axis. It follows from the choice."""
+        raise NotImplementedError
 
     def inputs(self) -> list[View]:
         """The views that it reads besides those of `expressions`."""
@@ -42,12 +52,25 @@ class Kernel:
     def change_views(self, change: Callable[[View], View]) -> None:
         self.out, self.expr = change(self.out), self.expr.with_views(change)
 
-    def prepare(self, target: Target) -> None:
-        """Choose tiles and pack weights. Fusion is over, and every buffer's storage is final."""
-        raise NotImplementedError
+    def simplify(self, target: Target) -> None:
+        """Order and merge axes. Every buffer's storage is final."""
+
+    def candidates(self, target: Target) -> Sequence[Any]:
+        """The choices that are open to it, the likely quickest first."""
+        return [None]
+
+    def apply(self, choice: Any, target: Target) -> Self:
+        """A copy that works as `choice` says, with its weights packed to suit."""
+        kernel = copy(self)
+        kernel.choice = choice
+        return kernel
+
+    def overreach(self) -> dict[Buffer, int]:
+        """How many elements past the end of a buffer it may read and multiply by zero."""
+        return {}
 
     def parameters(self) -> Hashable:
-        """What its code depends on, besides its views, expressions and tiles."""
+        """What its code depends on, besides its views, expressions and choice."""
         return ()
 
     def emit(self, frame: Frame) -> None:
@@ -59,7 +82,7 @@ class Kernel:
 
     def cycles(self, target: Target) -> float:
         """A rough estimate, for deciding whether threads pay."""
-        return self.operations() / target.lanes / 2
+        return self.operations() / target.lanes / target.costs.products_per_cycle
 
     def weight_bytes(self) -> int:
         """Of the constants that every row reads."""
@@ -86,7 +109,7 @@ class Kernel:
         views = self.views()
         return (
             type(self).__name__,
-            self.tiles,
+            self.choice,
             self.parameters(),
             tuple(
                 (v.buffer.storage, v.buffer.type, v.buffer.zero, v.shape, v.strides) for v in views

@@ -14,16 +14,14 @@ from litelower_lowering.backends.jit.ir import Index, Vec
 from litelower_lowering.backends.jit.kernels import byte_steps
 from litelower_lowering.backends.jit.kernels.base import balanced, constant_view
 from litelower_lowering.backends.jit.kernels.byte_steps import LANES, VECTORS, WIDTH
-from litelower_lowering.backends.jit.kernels.contraction import Contraction
+from litelower_lowering.backends.jit.kernels.contraction import ContractionKernel
 from litelower_lowering.backends.jit.kernels.packing import Filter, aligned_zeros
-from litelower_lowering.backends.jit.kernels.tiling import Tile
+from litelower_lowering.backends.jit.kernels.tiling import RegisterTile
 from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.backends.jit.views import View
 from litelower_models.graph import Array
 
-# By the quads in a step: the rows of a tile, and how much quicker than vpmaddwd a step is. Only a
-# step of one quad has flips.
-_ROWS, _GAINS = {1: 5, 2: 4}, {1: 1.19, 2: 1.42}
+_ROWS = {1: 5, 2: 4}  # of a tile, by the quads in a step. Only a step of one quad has flips.
 _SETUP_DEPTH = 4  # what looking for extra steps costs, in inputs
 _SAMPLED_BLOCKS, _SAMPLED_DEPTH = 2, 512
 
@@ -41,12 +39,14 @@ def best_quads(target: Target, weights: Array, zero_point: int, pixels: int) -> 
         if quads == 1:
             byte_steps.flip(steps)
         extra = byte_steps.is_too_large(steps).reshape(-1, WIDTH, steps.shape[1]).any(axis=1).mean()
-        costs[quads] = (depth + -depth % (4 * quads)) * (1 + extra) / _GAINS[quads] + _SETUP_DEPTH
+        costs[quads] = (depth + -depth % (4 * quads)) * (1 + extra) / target.costs.byte_step_gains[
+            quads - 1
+        ] + _SETUP_DEPTH
     return min(costs, key=costs.__getitem__)
 
 
 @dataclass(eq=False)
-class ByteContraction(Contraction):
+class ByteContraction(ContractionKernel):
     """For one group."""
 
     quads: int = field(kw_only=True)
@@ -64,11 +64,12 @@ class ByteContraction(Contraction):
     def packed_run(self) -> int:
         return self.source.shape[-1] + -self.source.shape[-1] % (4 * self.quads)
 
-    def choose_tile(self, target: Target, pixels: Sequence[int]) -> Tile:
-        rows = balanced(pixels[-1], _ROWS[self.quads])
-        if len(pixels) > 1 and (rows < 4 or -pixels[-1] % rows > pixels[-1] // 16):
-            return Tile(balanced(math.prod(pixels), _ROWS[self.quads]), VECTORS, 1, True)
-        return Tile(rows, VECTORS, 1, False)
+    def candidates(self, target: Target) -> list[RegisterTile]:
+        pixels, most = self.out.shape[:-2], _ROWS[self.quads]
+        plain = RegisterTile(balanced(pixels[-1], most), VECTORS, 1, False)
+        if len(pixels) > 1 and (plain.rows < 4 or -pixels[-1] % plain.rows > pixels[-1] // 16):
+            return [RegisterTile(balanced(math.prod(pixels), most), VECTORS, 1, True), plain]
+        return [plain]
 
     def pack(self, target: Target, weights: Filter) -> None:
         channels, run, buffer = self.out.shape[-1], self.source.shape[-1], self.source.buffer
@@ -93,7 +94,6 @@ class ByteContraction(Contraction):
         self.extras = self._pack_extras(steps)
         bias += buffer.zero * totals()  # which packing takes away again
         bias = bias[: len(values)] + (0 if weights.bias is None else weights.bias[0][order])
-        buffer.slack = max(buffer.slack, self.packed_run() - run)
         super().pack(target, Filter(lambda: steps[None, : len(values)].astype(np.int8), bias[None]))
 
     def _pack_extras(self, steps: Array) -> View | None:

@@ -6,30 +6,31 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
 from litelower_lowering.backends.jit.frame import COLUMNS, ELEMENTS, Frame, Place, from_bfloat
 from litelower_lowering.backends.jit.ir import Index, Vec, join
 from litelower_lowering.backends.jit.kernels.base import (
-    Kernel,
+    JitKernel,
     box_reach,
     constant_view,
     floor_power_of_two,
     tile_ranges,
 )
 from litelower_lowering.backends.jit.kernels.packing import Filter, Layout, pack
-from litelower_lowering.backends.jit.kernels.tiling import Tile, choose_tile
+from litelower_lowering.backends.jit.kernels.tiling import Problem, RegisterTile, ranked_tiles
 from litelower_lowering.backends.jit.targets import Target
-from litelower_lowering.backends.jit.views import View, merge_axes
-from litelower_models.graph import Array
+from litelower_lowering.backends.jit.views import Buffer, View, merge_axes
+from litelower_models.graph import Array, Shape
 
 _FETCHING_ROWS = 8
 _UNROLLED_PRODUCTS = 32
 
 
 @dataclass(eq=False)
-class Contraction(Kernel):
+class ContractionKernel(JitKernel):
     """Sums of products, which `expr` then finishes.
 
     `out` is [pixels..., groups, channels] and `source` is [pixels..., groups, depth...]. The other
@@ -40,8 +41,12 @@ class Contraction(Kernel):
     source: View
     weights: Filter | View
     layout: Layout | None = field(default=None, init=False)  # of packed weights
-    tile: Tile = field(init=False)
+    choice: RegisterTile = field(init=False, repr=False)
     is_weights_outer: bool = field(default=False, init=False)
+
+    @property
+    def tiles(self) -> Shape:
+        return (*[1] * (len(self.out.shape) - 3), self.choice.rows)
 
     def inputs(self) -> list[View]:
         return [self.source, self.weights] if isinstance(self.weights, View) else [self.source]
@@ -58,29 +63,45 @@ class Contraction(Kernel):
     def cycles(self, target: Target) -> float:
         return self.operations() * self.source.buffer.item_bytes / 16 / target.lanes
 
-    def prepare(self, target: Target) -> None:
+    def simplify(self, target: Target) -> None:
         self.merge(self.views(), 0, len(self.out.shape) - 2)
-        pixels = list(self.out.shape[:-2])
-        (self.source,) = merge_axes([self.source], len(pixels) + 1, len(self.source.shape))
-        weights, buffer = self.weights, self.source.buffer
-        if buffer.storage != "float32" and self.source.strides[-1] != 1:
+        pixel_axes = len(self.out.shape) - 2
+        (self.source,) = merge_axes([self.source], pixel_axes + 1, len(self.source.shape))
+        if self.source.buffer.storage != "float32" and self.source.strides[-1] != 1:
             # Taps of one channel, which are not side by side as a dot product needs them.
             self.source = self.source.insert(len(self.source.shape))
-        if isinstance(weights, View) and weights.strides[len(pixels) - 1]:
-            self.change_views(lambda view: view.insert(len(pixels)))  # a batch axis is no tile's
-            pixels.append(1)
-        self.tile = self.choose_tile(target, pixels)
-        self.tiles = (*[1] * (len(pixels) - 1), self.tile.rows)
-        if isinstance(weights, Filter):
-            self.pack(target, weights)
+        if isinstance(self.weights, View) and self.weights.strides[pixel_axes - 1]:
+            self.change_views(lambda view: view.insert(pixel_axes))  # a batch axis is no tile's
+
+    def candidates(self, target: Target) -> Sequence[RegisterTile]:
+        weights, buffer, pixels = self.weights, self.source.buffer, self.out.shape[:-2]
+        *runs, run = self.source.shape[len(pixels) + 1 :]
+        unit = 4 // buffer.item_bytes
+        problem = Problem(
+            lines=math.prod(pixels[:-1]),
+            length=pixels[-1],
+            channels=self.out.shape[-1],
+            runs=math.prod(runs),
+            run=-(-run // unit),
+            folds=tuple(self._folds(target, run, unit)),
+            may_scatter=isinstance(weights, Filter),
+            has_separate_add=target.has_separate_add and buffer.storage != "float32",
+            has_offset=isinstance(weights, Filter) and weights.needs_offset(buffer.storage),
+        )
+        return ranked_tiles(problem, target)
+
+    def apply(self, choice: RegisterTile, target: Target) -> Self:
+        kernel = super().apply(choice, target)
+        if isinstance(self.weights, Filter):
+            kernel.pack(target, self.weights)
+        return kernel
 
     def pack(self, target: Target, weights: Filter) -> None:
-        run, buffer = self.packed_run(), self.source.buffer
-        buffer.slack = max(buffer.slack, -run % (self.tile.fold * 4 // buffer.item_bytes))
-        is_streamed = math.prod(self.out.shape[:-2]) <= 2 * self.tile.rows <= 8
-        key = buffer.storage, buffer.zero, run, self.tile, is_streamed
+        run, buffer, tile = self.packed_run(), self.source.buffer, self.choice
+        is_streamed = math.prod(self.out.shape[:-2]) <= 2 * tile.rows <= 8
+        key = buffer.storage, buffer.zero, run, tile, is_streamed
         if key not in weights.packings:
-            layout, packed = pack(weights, buffer, run, self.tile, target.lanes, is_streamed)
+            layout, packed = pack(weights, buffer, run, tile, target.lanes, is_streamed)
             weights.packings[key] = layout, constant_view(packed)
         self.layout, self.weights = weights.packings[key]
         self.is_weights_outer = (
@@ -91,20 +112,10 @@ class Contraction(Kernel):
         """How many weights each channel has for one run of neighbouring inputs."""
         return self.source.shape[-1]
 
-    def choose_tile(self, target: Target, pixels: Sequence[int]) -> Tile:
-        weights, buffer = self.weights, self.source.buffer
-        *runs, run = self.source.shape[len(pixels) + 1 :]
-        unit = 4 // buffer.item_bytes
-        return choose_tile(
-            target,
-            (math.prod(pixels[:-1]), pixels[-1]),
-            self.out.shape[-1],
-            (math.prod(runs), -(-run // unit)),
-            tuple(self._folds(target, run, unit)),
-            may_scatter=isinstance(weights, Filter),
-            has_separate_add=target.has_separate_add and buffer.storage != "float32",
-            extra_vectors=isinstance(weights, Filter) and weights.needs_offset(buffer.storage),
-        )
+    def overreach(self) -> dict[Buffer, int]:
+        run, buffer = self.packed_run(), self.source.buffer
+        step = self.choice.fold * 4 // buffer.item_bytes
+        return {buffer: run + -run % step - self.source.shape[-1]}
 
     def _folds(self, target: Target, run: int, unit: int) -> Iterator[int]:
         yield 1
@@ -116,29 +127,29 @@ class Contraction(Kernel):
                     yield fold
 
     def parameters(self) -> Hashable:
-        return self.tile, self.layout, self.is_weights_outer
+        return self.layout, self.is_weights_outer
 
     def grid(self) -> list[tuple[int, int]]:
-        if self.tile.is_scattered:
-            return [(math.prod(self.out.shape[:-2]), self.tile.rows)]
+        if self.choice.is_scattered:
+            return [(math.prod(self.out.shape[:-2]), self.choice.rows)]
         return super().grid()
 
     def reach(self, view: View) -> tuple[Array, Array]:
-        if not self.tile.is_scattered:
+        if not self.choice.is_scattered:
             return super().reach(view)
         low, high = box_reach(view, [tile_ranges(extent, 1) for extent in self.out.shape[:-2]])
-        pixels = tile_ranges(*self.grid()[0])[0][:, None] + np.arange(self.tile.rows)
+        pixels = tile_ranges(*self.grid()[0])[0][:, None] + np.arange(self.choice.rows)
         return low[pixels].min(axis=1), high[pixels].max(axis=1)
 
     def columns(self) -> int:
         if self.layout is None or not self.is_weights_outer:
             return 1
-        return self.out.shape[-2] * -(-self.layout.vectors // self.tile.vectors)
+        return self.out.shape[-2] * -(-self.layout.vectors // self.choice.vectors)
 
     def emit(self, frame: Frame) -> None:
         code, (groups, channels) = frame.code, self.out.shape[-2:]
-        per_vector = frame.target.lanes // self.tile.fold
-        size = self.tile.vectors
+        per_vector = frame.target.lanes // self.choice.fold
+        size = self.choice.vectors
         starts = [max(min(s, channels - per_vector), 0) for s in range(0, channels, per_vector)]
         blocks = -(-len(starts) // size)
         regular = channels // (size * per_vector)  # the last block may be short, or moved back
@@ -178,8 +189,8 @@ class Contraction(Kernel):
     def _pixels(self, row: Index) -> list[list[Index]]:
         """The coordinates of each of a tile's rows."""
         *outer, first = self.corner(row)
-        pixels = [[*outer, first + i] for i in range(self.tile.rows)]
-        if self.tile.is_scattered:
+        pixels = [[*outer, first + i] for i in range(self.choice.rows)]
+        if self.choice.is_scattered:
             for extent in reversed(self.out.shape[1:-2]):
                 pixels = [[*divmod(pixel[0], extent), *pixel[1:]] for pixel in pixels]
         return pixels
@@ -196,7 +207,7 @@ class Contraction(Kernel):
         code, layout, weights, pixels = frame.code, self.layout, self.weights, self._pixels(row)
         assert isinstance(weights, View)
         storage, lanes = self.source.buffer.storage, frame.target.lanes
-        per_vector = min(lanes // self.tile.fold, self.out.shape[-1])
+        per_vector = min(lanes // self.choice.fold, self.out.shape[-1])
         summed = "float" if "float" in storage else "i32"
         if layout is None:
             factor_count = len(firsts)
@@ -229,7 +240,7 @@ class Contraction(Kernel):
                 line = [total - line[-1] for total in line[:-1]]
             for first, count in _stretches(firsts, per_vector, widest // per_vector):
                 total = join(line[first : first + count])
-                for _ in range(self.tile.fold.bit_length() - 1):
+                for _ in range(self.choice.fold.bit_length() - 1):
                     total = total.pick(range(0, total.lanes, 2)) + total.pick(
                         range(1, total.lanes, 2)
                     )
@@ -247,7 +258,7 @@ class Contraction(Kernel):
         factors: Callable[[Index], Iterator[Vec]],
     ) -> list[Vec]:
         """Add a tile's products to `sums`. `column` is its group and its block of channels."""
-        code, source, fold, group = frame.code, self.source, self.tile.fold, column[0]
+        code, source, fold, group = frame.code, self.source, self.choice.fold, column[0]
         run, storage = source.shape[-1], source.buffer.storage
         advance = fold * 4 // source.buffer.item_bytes
         steps, lanes = -(-run // advance), sums[0].lanes

@@ -3,61 +3,72 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from litelower_lowering.backends.jit.frame import Frame, Place
 from litelower_lowering.backends.jit.ir import Index, Vec
 from litelower_lowering.backends.jit.kernels.base import (
-    Kernel,
+    JitKernel,
     balanced,
     each_tile,
     floor_power_of_two,
 )
 from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.backends.jit.views import View, dense
+from litelower_models.graph import Shape
 
 _ROW_ELEMENTS = 2048  # enough to hide the cost of finding a row's coordinates
 _LONGEST_TRANSPOSED_CHAIN = 24
 
 
-@dataclass(eq=False)
-class Elementwise(Kernel):
-    width: int = 1
+class Vectors(NamedTuple):
+    width: int  # along the last axis
     # An axis along which some input is contiguous while the output is not. Square tiles of that
     # axis and the last one are transposed in registers.
     crossing: int | None = None
+
+
+@dataclass(eq=False)
+class Elementwise(JitKernel):
+    choice: Vectors = field(init=False, repr=False)
 
     @property
     def is_copy(self) -> bool:
         return self.expr.op == "load" and not self.expr.args
 
-    def prepare(self, target: Target) -> None:
+    @property
+    def tiles(self) -> Shape:
+        shape, (width, crossing) = self.out.shape, self.choice
+        steps = [width if axis in (crossing, len(shape) - 1) else 1 for axis in range(len(shape))]
+        axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= _ROW_ELEMENTS)
+        most = max(_ROW_ELEMENTS // math.prod(shape[axis + 1 :]) // steps[axis], 1)
+        tile = balanced(-(-shape[axis] // steps[axis]), most) * steps[axis]
+        return (*steps[:axis], min(tile, shape[axis]))
+
+    def simplify(self, target: Target) -> None:
         order = self.out.order()
         self.change_views(lambda view: view.permute(order) if order else view.insert(0))
         self.merge(self.views(), 0, len(self.out.shape))
         self._lengthen_rows(target)
-        shape, length = self.out.shape, len(self.expr.nodes())
-        registers = 1 if self.looked_up() else 4
-        self.width = floor_power_of_two(min(shape[-1], registers * target.lanes))
-        crossings = [
-            axis
+
+    def candidates(self, target: Target) -> list[Vectors]:
+        shape = self.out.shape
+        if self.looked_up():
+            return [Vectors(floor_power_of_two(min(shape[-1], target.lanes)))]
+        squares = [
+            Vectors(floor_power_of_two(min(shape[axis], shape[-1], target.lanes, 8)), axis)
             for view in self.expr.views()
             for axis, stride in enumerate(view.strides[:-1])
-            if stride == 1 and abs(view.strides[-1]) > 1 and not self.looked_up()
+            if stride == 1 and abs(view.strides[-1]) > 1
         ]
-        steps = [1] * (len(shape) - 1)
-        if crossings and length <= _LONGEST_TRANSPOSED_CHAIN:
-            side = floor_power_of_two(min(shape[crossings[0]], shape[-1], target.lanes, 8))
-            self.crossing, self.width, steps[crossings[0]] = crossings[0], side, side
-        steps.append(self.width)
-        axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= _ROW_ELEMENTS)
-        most = max(_ROW_ELEMENTS // math.prod(shape[axis + 1 :]) // steps[axis], 1)
-        tile = balanced(-(-shape[axis] // steps[axis]), most) * steps[axis]
-        self.tiles = (*steps[:axis], min(tile, shape[axis]))
+        plain = [Vectors(floor_power_of_two(min(shape[-1], 4 * target.lanes)))]
+        is_short = len(self.expr.nodes()) <= _LONGEST_TRANSPOSED_CHAIN
+        return squares + plain if is_short else plain
 
     def _lengthen_rows(self, target: Target) -> None:
         """Few channels would leave lanes idle, so repeat their constants over several pixels."""
@@ -86,24 +97,21 @@ class Elementwise(Kernel):
 
         self.change_views(lengthened)
 
-    def parameters(self) -> Hashable:
-        return self.width, self.crossing
-
     def emit(self, frame: Frame) -> None:
-        shape = self.out.shape
+        shape, tiles, (width, crossing) = self.out.shape, self.tiles, self.choice
         last = len(shape) - 1
         with self.each_row(frame) as row, ExitStack() as loops:
-            coordinates = [*self.corner(row), *[Index()] * (len(shape) - len(self.tiles))]
-            for axis, extent in enumerate((*self.tiles, *shape[len(self.tiles) :])):
-                step = self.width if axis in (last, self.crossing) else 1
+            coordinates = [*self.corner(row), *[Index()] * (len(shape) - len(tiles))]
+            for axis, extent in enumerate((*tiles, *shape[len(tiles) :])):
+                step = width if axis in (last, crossing) else 1
                 coordinates[axis] += loops.enter_context(each_tile(frame, extent, step))[1]
-            if self.crossing is None:
-                frame.write(self.out, self.expr, Place(coordinates, last, self.width))
+            if crossing is None:
+                frame.write(self.out, self.expr, Place(coordinates, last, width))
             else:
-                self._emit_square(frame, coordinates, self.crossing)
+                self._emit_square(frame, coordinates, crossing)
 
     def _emit_square(self, frame: Frame, corner: Sequence[Index], crossing: int) -> None:
-        last, side = len(corner) - 1, self.width
+        last, side = len(corner) - 1, self.choice.width
 
         def moved(axis: int, by: int) -> list[Index]:
             return [at + by * (each == axis) for each, at in enumerate(corner)]

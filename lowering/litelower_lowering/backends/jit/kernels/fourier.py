@@ -8,25 +8,31 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
 from litelower_lowering.backends.jit.frame import Frame, Place
 from litelower_lowering.backends.jit.ir import Index, Vec
-from litelower_lowering.backends.jit.kernels.base import Kernel, constant_view, each_tile
+from litelower_lowering.backends.jit.kernels.base import JitKernel, constant_view, each_tile
 from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.backends.jit.views import View
+from litelower_models.graph import Shape
 
 _Complex = tuple[Vec, Vec]  # real and imaginary parts, or the addresses of arrays of them
 
 
 @dataclass(eq=False)
-class RealFourier(Kernel):
+class RealFourier(JitKernel):
     """`source` is [rows, n], and `out` has n / 2 + 1 pairs of floats in each row."""
 
     source: View
     twiddles: View | None = field(default=None, init=False)
-    width: int = field(default=1, init=False)
+    choice: int = field(init=False, repr=False)  # how many points a vector has
+
+    @property
+    def tiles(self) -> Shape:
+        return (1,)
 
     @property
     def points(self) -> int:
@@ -42,16 +48,19 @@ class RealFourier(Kernel):
     def operations(self) -> int:
         return 5 * self.source.size * self.points.bit_length() // 2
 
-    def prepare(self, target: Target) -> None:
-        self.tiles, self.width = (1,), min(target.lanes, self.points) // 2
-        numbers = np.arange(self.points + 1)
+    def candidates(self, target: Target) -> list[int]:
+        return [min(target.lanes, self.points) // 2]
+
+    def apply(self, choice: int, target: Target) -> Self:
+        kernel, numbers = super().apply(choice, target), np.arange(self.points + 1)
         # Table 0 untangles. Table 1 + k is for the stage whose blocks have 2^k points.
-        turns = [numbers / 2, *(numbers >> k << k for k in range(self.width.bit_length()))]
+        turns = [numbers / 2, *(numbers >> k << k for k in range(choice.bit_length()))]
         waves = np.exp(-2j * np.pi * np.array(turns) / self.points)
-        self.twiddles = constant_view(np.stack([waves.real, waves.imag], axis=1))
+        kernel.twiddles = constant_view(np.stack([waves.real, waves.imag], axis=1))
+        return kernel
 
     def emit(self, frame: Frame) -> None:
-        code, points, width = frame.code, self.points, self.width
+        code, points, width = frame.code, self.points, self.choice
         here, there = ((code.reserve(8 * points + 8), code.reserve(8 * points + 8)) for _ in "ab")
         with self.each_row(frame) as row:
             with each_tile(frame, points, width) as (_, at):
@@ -68,7 +77,7 @@ class RealFourier(Kernel):
                 frame.write(self.out, self.expr, Place((row, at * 2), 1, 2 * width), pairs)
 
     def _butterflies(self, frame: Frame, stage: int, source: _Complex, target: _Complex) -> None:
-        half, width, block = self.points // 2, self.width, 2**stage
+        half, width, block = self.points // 2, self.choice, 2**stage
         with frame.code.loop(0, half, width) as loop:
             at = loop.index
             (ar, ai), (br, bi) = _load(source, at, width), _load(source, at + half, width)
@@ -85,7 +94,7 @@ class RealFourier(Kernel):
 
     def _untangled(self, frame: Frame, spectrum: _Complex, at: Index) -> _Complex:
         """Bins k and n / 2 - k together hold those of the even and of the odd samples."""
-        width = self.width
+        width = self.choice
         ar, ai = _load(spectrum, at, width)
         mirrored = _load(spectrum, at * -1 + (self.points + 1 - width), width)
         br, bi = (part.pick(range(width)[::-1]) for part in mirrored)

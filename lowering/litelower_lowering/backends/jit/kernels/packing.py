@@ -14,7 +14,7 @@ import numpy as np
 
 from litelower_lowering.backends.jit.frame import ELEMENTS
 from litelower_lowering.backends.jit.ir import Function, Index, Vec
-from litelower_lowering.backends.jit.kernels.tiling import Tile
+from litelower_lowering.backends.jit.kernels.tiling import RegisterTile
 from litelower_lowering.backends.jit.views import Buffer, View
 from litelower_models.graph import Array
 
@@ -79,7 +79,7 @@ def aligned_zeros(nbytes: int) -> Array:
 
 
 def pack(
-    weights: Filter, source: Buffer, run: int, tile: Tile, lanes: int, is_streamed: bool
+    weights: Filter, source: Buffer, run: int, tile: RegisterTile, lanes: int, is_streamed: bool
 ) -> tuple[Layout, Array]:
     """`is_streamed` says that each weight is used so few times that reading it is the cost."""
     storage, per_vector = source.storage, lanes // tile.fold

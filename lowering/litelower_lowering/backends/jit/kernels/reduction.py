@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from litelower_lowering.backends.jit import elementary
 from litelower_lowering.backends.jit.expressions import Expr
 from litelower_lowering.backends.jit.frame import ELEMENTS, Frame, Place
 from litelower_lowering.backends.jit.ir import Index, Vec
-from litelower_lowering.backends.jit.kernels.base import Kernel, floor_power_of_two
+from litelower_lowering.backends.jit.kernels.base import JitKernel, floor_power_of_two
 from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.backends.jit.views import View
 from litelower_models.graph import Shape
@@ -28,15 +28,22 @@ _LARGEST_STACK_BYTES = 2**16
 _MOST_FLOAT_TERMS = 1024  # equal terms all round the same way, so the error grows with their number
 
 
+class Lanes(NamedTuple):
+    width: int
+    is_along: bool  # whether a vector lies along one line, or each lane has a line of its own
+
+
 @dataclass(eq=False)
-class Lines(Kernel):
+class AxisKernel(JitKernel):
     """Reads `operand`, whose shape is `kept` axes and then the axes of one line."""
 
     operand: Expr
     kept: int
-    # Whether vectors lie along one line. Otherwise each lane has a line of its own.
-    is_along: bool = field(default=True, init=False)
-    width: int = field(default=1, init=False)
+    choice: Lanes = field(init=False, repr=False)
+
+    @property
+    def tiles(self) -> Shape:
+        return (*[1] * (self.kept - 1), 1 if self.choice.is_along else self.choice.width)
 
     @property
     def line(self) -> Shape:
@@ -53,39 +60,45 @@ class Lines(Kernel):
         return self.operand.views()[0].size * len(self.operand.nodes())
 
     def parameters(self) -> Hashable:
-        return self.kept, self.is_along, self.width
+        return self.kept
 
-    def prepare(self, target: Target) -> None:
-        main = max(self.operand.views(), key=lambda view: view.buffer.size)
+    def simplify(self, target: Target) -> None:
+        main = self._largest()
         order = [axis for axis in main.order() if axis < self.kept]
         self.change_views(lambda view: view.permute([*order, *range(self.kept, len(view.shape))]))
         rank = len(self.out.shape)
         self.merge(self.views(), 0, self.kept)
         self.kept += len(self.out.shape) - rank
-        main = max(self.operand.views(), key=lambda view: view.buffer.size)
+        main = self._largest()
         self.merge([v for v in self.views() if v.shape == main.shape], self.kept, len(main.shape))
-        main = max(self.operand.views(), key=lambda view: view.buffer.size)
-        length, lines = main.shape[-1], main.shape[self.kept - 1]
-        is_contiguous = main.strides[-1] == 1 and (length > 4 or length >= lines)
-        self.is_along = is_contiguous or lines == 1
-        extent = length if self.is_along else lines
-        is_strided = main.strides[-1 if self.is_along else self.kept - 1] != 1
-        registers = 1 if is_strided else self._registers(extent // target.lanes)
-        self.width = floor_power_of_two(min(extent, registers * target.lanes))
-        self.tiles = (*[1] * (self.kept - 1), 1 if self.is_along else self.width)
 
-    def _registers(self, vectors: int) -> int:
-        """Several registers at once hide the latency of combining."""
-        if not self.is_along:
-            return 4 if vectors >= 16 or vectors == 4 else 2 if vectors % 2 == 0 else 1
-        return 4 if vectors >= 64 else 2 if vectors >= 8 else 1
+    def candidates(self, target: Target) -> list[Lanes]:
+        main = self._largest()
+        length, lines = main.shape[-1], main.shape[self.kept - 1]
+
+        def lanes(extent: int, stride: int, is_along: bool) -> Lanes:
+            # Several registers at once hide the latency of combining.
+            vectors = extent // target.lanes if stride == 1 else 1
+            if is_along:
+                registers = 4 if vectors >= 64 else 2 if vectors >= 8 else 1
+            else:
+                registers = 4 if vectors >= 16 or vectors == 4 else 2 if vectors % 2 == 0 else 1
+            return Lanes(floor_power_of_two(min(extent, registers * target.lanes)), is_along)
+
+        along = lanes(length, main.strides[-1], True)
+        across = lanes(lines, main.strides[self.kept - 1], False)
+        is_contiguous = main.strides[-1] == 1 and (length > 4 or length >= lines)
+        return [along, across] if is_contiguous or lines == 1 else [across, along]
+
+    def _largest(self) -> View:
+        return max(self.operand.views(), key=lambda view: view.buffer.size)
 
     def sweep(
         self, frame: Frame, corner: Sequence[Index], carried: list[Vec], visit: _Visit
     ) -> list[Vec]:
-        code, width = frame.code, self.width
+        code, width = frame.code, self.choice.width
         *outer, length = self.line
-        step, axis = (width, -1) if self.is_along else (1, self.kept - 1)
+        step, axis = (width, -1) if self.choice.is_along else (1, self.kept - 1)
         with ExitStack() as stack:
             loops = []
             for extent in outer:
@@ -112,16 +125,16 @@ class Lines(Kernel):
 
     def collapse(self, value: Vec, combine: Combine) -> Vec:
         """One value for each line."""
-        return value.fold(COMBINE[combine]) if self.is_along else value
+        return value.fold(COMBINE[combine]) if self.choice.is_along else value
 
     def neutral(self, frame: Frame, combine: Combine, element: str) -> Vec:
         top = 2 ** (int(element[1:]) - 1) - 1 if element[0] == "i" else math.inf
         number = {"add": 0, "mul": 1, "min": top, "max": -top - 1}[combine]
-        return frame.code.constant(number, element, self.width)
+        return frame.code.constant(number, element, self.choice.width)
 
 
 @dataclass(eq=False)
-class Reduction(Lines):
+class Reduction(AxisKernel):
     """Produces each line's combination or, with `finds_position`, where its extreme first is."""
 
     combine: Combine
@@ -130,7 +143,7 @@ class Reduction(Lines):
 
     @property
     def is_long_sum(self) -> bool:
-        terms = math.prod(self.line) // (self.width if self.is_along else 1)
+        terms = math.prod(self.line) // (self.choice.width if self.choice.is_along else 1)
         return (self.combine, self.operand.type) == ("add", "float32") and terms > self.most_terms
 
     def parameters(self) -> Hashable:
@@ -155,8 +168,8 @@ class Reduction(Lines):
         return self.collapse(totals, self.combine).cast("fptrunc", element)
 
     def _position(self, frame: Frame, corner: Sequence[Index]) -> Vec:
-        code, width = frame.code, self.width
-        lanes = code.constants(range(width) if self.is_along else [0] * width, "i32")
+        code, width = frame.code, self.choice.width
+        lanes = code.constants(range(width) if self.choice.is_along else [0] * width, "i32")
 
         def visit(carried: list[Vec], place: Place, *_: object) -> list[Vec]:
             best, found = carried
@@ -167,14 +180,14 @@ class Reduction(Lines):
 
         start = [self.neutral(frame, self.combine, ELEMENTS[self.operand.type]), lanes.like(0)]
         best, found = self.sweep(frame, corner, start, visit)
-        if not self.is_along:
+        if not self.choice.is_along:
             return found
         is_best = best.compare("eq", self.collapse(best, self.combine).repeat(width))
         return self.collapse(is_best.select(found, 2**31 - 1), "min")
 
 
 @dataclass(eq=False)
-class Softmax(Lines):
+class SoftmaxKernel(AxisKernel):
     """Produces every element of each line. `out` has the operand's shape."""
 
     factor: float
@@ -187,8 +200,8 @@ class Softmax(Lines):
         return super().operations() + 16 * self.out.size
 
     def emit(self, frame: Frame) -> None:
-        code, width = frame.code, self.width
-        floats = width * (-(-self.line[-1] // width) if self.is_along else self.line[-1])
+        code, width = frame.code, self.choice.width
+        floats = width * (-(-self.line[-1] // width) if self.choice.is_along else self.line[-1])
         stash = code.reserve(4 * floats) if 4 * floats <= _LARGEST_STACK_BYTES else None
 
         def keep(number: Index, value: Vec) -> Vec:

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from litelower_lowering.backends.jit.expressions import Expr
 from litelower_lowering.backends.jit.frame import Frame, Place
 from litelower_lowering.backends.jit.ir import Index
-from litelower_lowering.backends.jit.kernels.base import Kernel
+from litelower_lowering.backends.jit.kernels.base import JitKernel
 from litelower_lowering.backends.jit.kernels.reduction import COMBINE, Combine
-from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.backends.jit.views import Buffer, View
+from litelower_models.graph import Shape
 
 
 @dataclass(eq=False)
-class Scatter(Kernel):
+class Scatter(JitKernel):
     """`out` is [slices, length], moved for each slice by `displacement`. It has one row."""
 
     displacement: Expr
@@ -31,8 +31,9 @@ class Scatter(Kernel):
     def looked_up(self) -> set[Buffer]:
         return {self.out.buffer, *(view.buffer for view in self.reads())}
 
-    def prepare(self, target: Target) -> None:
-        self.tiles = self.out.shape[:1]
+    @property
+    def tiles(self) -> Shape:
+        return self.out.shape[:1]
 
     def parameters(self) -> Hashable:
         return self.combine

@@ -1,21 +1,25 @@
-"""Choose a contraction's register tile from its sizes, by estimating each candidate's cycles."""
+"""Rank a contraction's register tiles by an estimate of their cycles."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from typing import NamedTuple
 
 from litelower_lowering.backends.jit.kernels.base import balanced
 from litelower_lowering.backends.jit.targets import Target
 
-_MULTIPLY_LATENCY = 4
 _MOST_ROWS, _MOST_VECTORS = 12, 12
 _MOST_SCATTERED_ROWS = 8  # each takes a general register
+# These only break ties. A second loop body takes time to compile, and an odd number of vectors
+# writes parts of cache lines.
+_SECOND_BODY, _ODD_VECTORS = 1.03, 1.01
 
 
-class Tile(NamedTuple):
+class RegisterTile(NamedTuple):
+    """The sums that stay in registers: `rows` pixels by `vectors` vectors of channels."""
+
     rows: int
     vectors: int
     # How many neighbouring lanes add up to one channel. Few channels would leave lanes idle.
@@ -24,67 +28,64 @@ class Tile(NamedTuple):
     is_scattered: bool
 
 
+class Problem(NamedTuple):
+    """`lines` of `length` pixels, where each channel sums `runs` runs of `run` lanes of inputs."""
+
+    lines: int
+    length: int
+    channels: int
+    runs: int
+    run: int
+    folds: tuple[int, ...]
+    may_scatter: bool
+    has_separate_add: bool  # a product needs a register before it is added
+    has_offset: bool  # one more vector sums the products of the weights' zero point
+
+
 @lru_cache(1024)
-def choose_tile(
-    target: Target,
-    pixels: tuple[int, int],
-    channels: int,
-    depth: tuple[int, int],
-    folds: tuple[int, ...],
-    *,
-    may_scatter: bool,
-    has_separate_add: bool,
-    extra_vectors: int,
-) -> Tile:
-    """`pixels` is image rows by their length; `depth` is runs by their length in lanes."""
-    (lines, length), (runs, run) = pixels, depth
+def ranked_tiles(problem: Problem, target: Target) -> list[RegisterTile]:
+    return sorted(_tiles(problem, target), key=partial(_cycles, problem, target))
 
-    def cycles(tile: Tile) -> float:
-        total, steps = -(-channels * tile.fold // target.lanes), runs * -(-run // tile.fold)
-        full, rest = divmod(total, tile.vectors)
-        cost = 0.0
-        for count, vectors in ((full, tile.vectors), (bool(rest), rest)):
-            wide = vectors + extra_vectors
-            sums, loads = tile.rows * wide, tile.rows + wide
-            # Weights come from the level 2 cache, at well under a vector for each cycle.
-            issue = max(sums / 2, 0.55 * loads, 1.3 * wide) + loads / 16
-            step = max(issue, 1 if has_separate_add else _MULTIPLY_LATENCY + 0.5)
-            ending = 8 + sums * (0.6 + (tile.fold > 1)) + 3 * tile.rows * tile.is_scattered
-            cost += count * (steps * step + ending)
-        tiles = (
-            -(-lines * length // tile.rows)
-            if tile.is_scattered
-            else lines * -(-length // tile.rows)
-        )
-        # A second loop body takes time to compile, and an odd width writes parts of cache lines.
-        return (
-            cost
-            * tiles
-            * (1.03 if rest else 1)
-            * (1.01 if tile.vectors % 2 and total > tile.vectors else 1)
-        )
 
-    def candidates() -> Iterator[Tile]:
-        is_narrow = channels < 8 * target.lanes  # otherwise few lanes are idle without folding
-        for fold, is_scattered in product(
-            folds if is_narrow else [1], (False, True)[: 1 + (may_scatter and lines > 1)]
-        ):
-            extent = lines * length if is_scattered else length
-            for vectors in range(
-                1,
-                min(
-                    -(-channels * fold // target.lanes),
-                    _MOST_VECTORS if extent < 4 else _MOST_VECTORS // 2,
-                )
-                + 1,
-            ):
-                wide = vectors + extra_vectors
-                room = (target.registers - wide - 1 - has_separate_add) // wide
-                # A single row uses each weight once, so weights need no registers.
-                most = max(
-                    min(room, extent, _MOST_SCATTERED_ROWS if is_scattered else _MOST_ROWS), 1
-                )
-                for rows in {balanced(extent, most), balanced(extent, most - 1)}:
-                    yield Tile(rows, vectors, fold, is_scattered)
+def _tiles(problem: Problem, target: Target) -> Iterator[RegisterTile]:
+    """For each number of vectors, the two tallest tiles that fit the registers."""
+    is_narrow = problem.channels < 8 * target.lanes  # otherwise few lanes are idle without folding
+    scatterings = (False, True) if problem.may_scatter and problem.lines > 1 else (False,)
+    for fold, is_scattered in product(problem.folds if is_narrow else [1], scatterings):
+        pixels = problem.length * (problem.lines if is_scattered else 1)
+        most_vectors = _MOST_VECTORS if pixels < 4 else _MOST_VECTORS // 2
+        for vectors in range(1, min(-(-problem.channels * fold // target.lanes), most_vectors) + 1):
+            weights = vectors + problem.has_offset
+            room = (target.registers - weights - 1 - problem.has_separate_add) // weights
+            # A single row uses each weight once, so weights need no registers.
+            most = max(min(room, pixels, _MOST_SCATTERED_ROWS if is_scattered else _MOST_ROWS), 1)
+            for rows in {balanced(pixels, most), balanced(pixels, most - 1)}:
+                yield RegisterTile(rows, vectors, fold, is_scattered)
 
-    return min(candidates(), key=cycles)
+
+def _cycles(problem: Problem, target: Target, tile: RegisterTile) -> float:
+    vectors = -(-problem.channels * tile.fold // target.lanes)
+    full, rest = divmod(vectors, tile.vectors)
+    across_channels = full * _tile_cycles(problem, target, tile)
+    if rest:
+        last = _tile_cycles(problem, target, tile._replace(vectors=rest))
+        across_channels = (across_channels + last) * _SECOND_BODY
+    if tile.vectors % 2 and vectors > tile.vectors:
+        across_channels *= _ODD_VECTORS
+    if tile.is_scattered:
+        return across_channels * -(-problem.lines * problem.length // tile.rows)
+    return across_channels * problem.lines * -(-problem.length // tile.rows)
+
+
+def _tile_cycles(problem: Problem, target: Target, tile: RegisterTile) -> float:
+    """A step loads an input for each row and a vector of weights for each vector of channels."""
+    costs, weights = target.costs, tile.vectors + problem.has_offset
+    sums, loads = tile.rows * weights, tile.rows + weights
+    busiest = max(
+        sums / costs.products_per_cycle, loads * costs.load_cycles, weights * costs.weight_cycles
+    )
+    wait = 1 if problem.has_separate_add else costs.product_latency  # for the step before
+    step = max(busiest + loads * costs.decode_cycles, wait)
+    ending = costs.tile_cycles + sums * (costs.store_cycles + (tile.fold > 1) * costs.fold_cycles)
+    addresses = tile.rows * tile.is_scattered * costs.address_cycles
+    return problem.runs * -(-problem.run // tile.fold) * step + ending + addresses

@@ -10,14 +10,14 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
 from litelower_lowering.backends.jit.frame import Frame, Place
 from litelower_lowering.backends.jit.ir import Index, Vec
 from litelower_lowering.backends.jit.kernels.base import (
-    Kernel,
+    JitKernel,
     balanced,
     box_reach,
     constant_view,
@@ -28,12 +28,12 @@ from litelower_lowering.backends.jit.kernels.base import (
 from litelower_lowering.backends.jit.kernels.packing import aligned_zeros
 from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.backends.jit.views import View
-from litelower_models.graph import Array
+from litelower_models.graph import Array, Shape
 
 _TAPS_AT_ONCE = 5
 
 
-class Slide(NamedTuple):
+class WindowAxis(NamedTuple):
     """How a window moves along one axis."""
 
     size: int
@@ -45,18 +45,26 @@ class Slide(NamedTuple):
         return position * self.stride + tap * self.dilation - self.before
 
 
+class WindowTile(NamedTuple):
+    channels: int
+    pixels: int
+
+
 @dataclass(eq=False)
-class Window(Kernel):
+class WindowKernel(JitKernel):
     """`out` and `source` are [batch, height, width, channels]; each row has a tap in the image."""
 
     source: View
-    down: Slide
-    across: Slide
+    down: WindowAxis
+    across: WindowAxis
     combine: Literal["weighted", "sum", "max"]
     weights: Callable[[], Array] | None = None  # the bias and then each tap, by channel
     packed: View | None = field(default=None, init=False)
-    width: int = field(default=1, init=False)
-    pixels: int = field(default=1, init=False)
+    choice: WindowTile = field(init=False, repr=False)
+
+    @property
+    def tiles(self) -> Shape:
+        return 1, 1
 
     def inputs(self) -> list[View]:
         return [self.source, self.packed] if self.packed else [self.source]
@@ -68,24 +76,31 @@ class Window(Kernel):
     def operations(self) -> int:
         return 2 * self.out.size * self.down.size * self.across.size
 
-    def prepare(self, target: Target) -> None:
+    def candidates(self, target: Target) -> list[WindowTile]:
         _, _, length, channels = self.out.shape
         held = min(self.across.size, _TAPS_AT_ONCE)
-        most = min(target.registers - held - 2, 8 if self.across.size < 16 else 6)
+        pixels = balanced(
+            length, min(target.registers - held - 2, 8 if self.across.size < 16 else 6)
+        )
         # Where rows are short, more channels at once keep as many sums in flight.
-        registers = 2 if 2 * (length + held + 1) <= target.registers else 1
-        self.width = floor_power_of_two(min(channels, registers * target.lanes))
-        self.pixels = balanced(length, most)
-        self.tiles = (1, 1)
+        registers = (2, 1) if 2 * (length + held + 1) <= target.registers else (1,)
+        return [
+            WindowTile(floor_power_of_two(min(channels, n * target.lanes)), pixels)
+            for n in registers
+        ]
+
+    def apply(self, choice: WindowTile, target: Target) -> Self:
+        kernel, width = super().apply(choice, target), choice.channels
         if self.weights:
-            chosen = tile_ranges(channels, self.width)[0][:, None] + np.arange(self.width)
+            chosen = tile_ranges(self.out.shape[-1], width)[0][:, None] + np.arange(width)
             ordered = self.weights()[:, chosen].swapaxes(0, 1)
             packed = aligned_zeros(4 * ordered.size).view(np.float32)
             packed.reshape(ordered.shape)[...] = ordered
-            self.packed = constant_view(packed)
+            kernel.packed = constant_view(packed)
+        return kernel
 
     def parameters(self) -> Hashable:
-        return self.down, self.across, self.combine, self.width, self.pixels
+        return self.down, self.across, self.combine
 
     def reach(self, view: View) -> tuple[Array, Array]:
         low, high = super().reach(view) if view.shape == self.out.shape else (None, None)
@@ -107,11 +122,11 @@ class Window(Kernel):
             batch, y = self.corner(row)
             top = y * down.stride + -down.before
             taps = self._taps_inside(top.value(code))
-            starts = tile_ranges(self.out.shape[2], self.pixels)[0].tolist()
+            starts = tile_ranges(self.out.shape[2], self.choice.pixels)[0].tolist()
             for is_plain, group in groupby(starts, self._is_plain):
                 stretch = list(group)
                 if is_plain:
-                    with code.loop(stretch[0], stretch[-1] + 1, self.pixels) as loop:
+                    with code.loop(stretch[0], stretch[-1] + 1, self.choice.pixels) as loop:
                         self._emit_tile(frame, (batch, y, loop.index), top, taps)
                 else:
                     for start in stretch:
@@ -119,9 +134,9 @@ class Window(Kernel):
 
     def _is_plain(self, start: int) -> bool:
         """Whether a tile is in its regular place, with every tap inside the image."""
-        right = self.across.source(start + self.pixels - 1, self.across.size - 1)
+        right = self.across.source(start + self.choice.pixels - 1, self.across.size - 1)
         is_inside = self.across.source(start, 0) >= 0 and right < self.source.shape[2]
-        return is_inside and start % self.pixels == 0
+        return is_inside and start % self.choice.pixels == 0
 
     def _taps_inside(self, top: Vec) -> tuple[Vec | int, Vec | int]:
         down, height = self.down, self.source.shape[1]
@@ -134,7 +149,7 @@ class Window(Kernel):
     def _emit_tile(
         self, frame: Frame, corner: Sequence[Index], top: Index, taps: tuple[Vec | int, Vec | int]
     ) -> None:
-        code, across, width = frame.code, self.across, self.width
+        code, across, width = frame.code, self.across, self.choice.channels
         batch, y, x = corner
         with each_tile(frame, self.out.shape[3], width) as (vector, channel):
 
@@ -145,14 +160,14 @@ class Window(Kernel):
 
             neutral = code.constant(-math.inf if self.combine == "max" else 0, "float", width)
             initial = weight(Index(None, -1)) if self.packed else neutral
-            with code.loop(*taps, 1, [initial] * self.pixels) as loop:
+            with code.loop(*taps, 1, [initial] * self.choice.pixels) as loop:
                 line, sums = top + loop.index * self.down.dilation, loop.carried
                 for first in range(0, across.size, _TAPS_AT_ONCE):
                     # In the order of the input, so that each element is loaded once.
                     uses = sorted(
                         (across.source(pixel, tap), pixel, tap)
                         for tap in range(first, min(first + _TAPS_AT_ONCE, across.size))
-                        for pixel in range(self.pixels)
+                        for pixel in range(self.choice.pixels)
                     )
                     with code.scope():
                         for offset, pixel, tap in uses:
@@ -168,5 +183,7 @@ class Window(Kernel):
                                 sums[pixel] += value
                             else:
                                 sums[pixel] = sums[pixel].at_least(value)
-            places = (Place((batch, y, x + i, channel), 3, width) for i in range(self.pixels))
+            places = (
+                Place((batch, y, x + i, channel), 3, width) for i in range(self.choice.pixels)
+            )
             frame.write_all(self.out, self.expr, zip(places, loop.carried, strict=True))

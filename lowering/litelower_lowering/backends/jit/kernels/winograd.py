@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from itertools import chain
 from typing import NamedTuple
@@ -23,19 +23,19 @@ from litelower_lowering.backends.jit.expressions import Expr, load, produced
 from litelower_lowering.backends.jit.frame import Frame, Place
 from litelower_lowering.backends.jit.ir import Index, Vec
 from litelower_lowering.backends.jit.kernels.base import (
-    Kernel,
+    JitKernel,
     box_reach,
     each_tile,
     floor_power_of_two,
     tile_ranges,
     tile_start,
 )
-from litelower_lowering.backends.jit.kernels.contraction import Contraction
+from litelower_lowering.backends.jit.kernels.contraction import ContractionKernel
 from litelower_lowering.backends.jit.kernels.packing import Filter
 from litelower_lowering.backends.jit.sequence import Item, kernels_in
 from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.backends.jit.views import Buffer, View, dense, table
-from litelower_models.graph import Array
+from litelower_models.graph import Array, Shape
 
 _Matrix = tuple[tuple[float, ...], ...]
 
@@ -84,37 +84,39 @@ _SKEW = 16  # elements between tiles, which keeps them from sharing cache sets
 
 
 @dataclass(eq=False)
-class _Transform(Kernel):
+class _Transform(JitKernel):
     source: View
     scheme: _Scheme
-    width: int = 1
+    choice: int = field(init=False, repr=False)  # how many channels a vector has
 
     def inputs(self) -> list[View]:
         return [self.source]
 
     def parameters(self) -> Hashable:
-        return self.scheme.size, self.width
+        return self.scheme.size
 
     def operations(self) -> int:
         return 8 * max(self.out.size, self.source.size)
 
-    def _prepare(self, target: Target, side: int, storage: Buffer) -> None:
-        self.tiles = (1, side, side)
-        most = target.lanes * 4 // storage.item_bytes
-        self.width = floor_power_of_two(min(self.out.shape[-1], most))
+    def _widths(self, target: Target, tiles: Buffer) -> list[int]:
+        return [floor_power_of_two(min(self.out.shape[-1], target.lanes * 4 // tiles.item_bytes))]
 
 
 class _IntoTiles(_Transform):
     """From a padded image to [batch, tiles down, tiles across, points, channels]."""
 
-    def prepare(self, target: Target) -> None:
-        self._prepare(target, 1, self.out.buffer)
+    @property
+    def tiles(self) -> Shape:
+        return 1, 1, 1
+
+    def candidates(self, target: Target) -> list[int]:
+        return self._widths(target, self.out.buffer)
 
     def reach(self, view: View) -> tuple[Array, Array]:
         return _patch_reach(view, self.scheme.size) if view == self.source else super().reach(view)
 
     def emit(self, frame: Frame) -> None:
-        code, size, width = frame.code, self.scheme.size, self.width
+        code, size, width = frame.code, self.scheme.size, self.choice
         depth, is_float = self.out.shape[-1], self.out.buffer.limits is None
         # Every window of a large tile has one of its four middle pixels.
         middle = [(i, j) for i in (2, 3) for j in (2, 3)] if size > 2 else []
@@ -165,8 +167,12 @@ class _FromTiles(_Transform):
     def weight_bytes(self) -> int:
         return 0  # marked tiles are rare
 
-    def prepare(self, target: Target) -> None:
-        self._prepare(target, self.scheme.size, self.source.buffer)
+    @property
+    def tiles(self) -> Shape:
+        return 1, self.scheme.size, self.scheme.size
+
+    def candidates(self, target: Target) -> list[int]:
+        return self._widths(target, self.source.buffer)
 
     def reach(self, view: View) -> tuple[Array, Array]:
         if view == self.image:
@@ -189,18 +195,18 @@ class _FromTiles(_Transform):
 
     def _emit_transform(self, frame: Frame, numbers: list[Index], corner: list[Index]) -> None:
         batch, y, x = corner
-        with each_tile(frame, self.out.shape[-1], self.width) as (_, channel):
+        with each_tile(frame, self.out.shape[-1], self.choice) as (_, channel):
 
             def read(i: int, j: int) -> Vec:
                 point = Index(None, i * (self.scheme.size + 2) + j)
-                return frame.read(self.source, Place((*numbers, point, channel), -1, self.width))
+                return frame.read(self.source, Place((*numbers, point, channel), -1, self.choice))
 
             for i, line in enumerate(_transform(self.scheme.outputs, read)):
                 self._finish(frame, (batch, y + i, x, channel), line)
 
     def _emit_direct(self, frame: Frame, corner: list[Index]) -> None:
         assert self.image is not None and self.filter is not None
-        code, (batch, y, x), size, width = frame.code, corner, self.scheme.size, self.width
+        code, (batch, y, x), size, width = frame.code, corner, self.scheme.size, self.choice
         zeros = [code.constant(0, "float", width)] * size
         with (
             code.loop(0, size) as line,
@@ -219,7 +225,7 @@ class _FromTiles(_Transform):
 
     def _finish(self, frame: Frame, start: Sequence[Index], line: Sequence[Vec]) -> None:
         batch, y, x, channel = start
-        places = (Place((batch, y, x + j, channel), -1, self.width) for j in range(len(line)))
+        places = (Place((batch, y, x + j, channel), -1, self.choice) for j in range(len(line)))
         frame.write_all(self.out, self.expr, zip(places, line, strict=True))
 
 
@@ -277,21 +283,23 @@ def with_winograd(items: Sequence[Item], target: Target) -> list[Item]:
     result: list[Item] = []
     delicate: set[Buffer] = set()  # those whose errors are magnified before the next sum hides them
     for item in reversed(items):
-        scheme = _choose(item, target) if isinstance(item, Contraction) else None
+        scheme = _choose(item, target) if isinstance(item, ContractionKernel) else None
         for kernel in kernels_in([item]):
             nodes = _magnified(kernel, kernel.out.buffer in delicate)
             delicate |= {node.detail.buffer for node in nodes if node.op == "load"}
             if any(node.op == "produced" and node.type == "float32" for node in nodes):
                 scheme = None
-                if not isinstance(kernel, Contraction):
+                if not isinstance(kernel, ContractionKernel):
                     delicate |= {view.buffer for view in kernel.reads()}
         result += (
-            _replace(item, scheme)[::-1] if isinstance(item, Contraction) and scheme else [item]
+            _replace(item, scheme)[::-1]
+            if isinstance(item, ContractionKernel) and scheme
+            else [item]
         )
     return result[::-1]
 
 
-def _magnified(kernel: Kernel, is_delicate: bool) -> set[Expr]:
+def _magnified(kernel: JitKernel, is_delicate: bool) -> set[Expr]:
     """The parts of a kernel's expression whose small errors would become large ones."""
     nodes = kernel.expr.nodes()
     sources = [a for n in nodes if n.op in _MAGNIFYING for a in n.args if a.type == "float32"]
@@ -305,7 +313,7 @@ def _is_dense(weights: Array) -> bool:
     return bool(((shares == 0) | (shares > 0.5)).all() and np.isfinite(weights).all())
 
 
-def _choose(conv: Contraction, target: Target) -> _Scheme | None:
+def _choose(conv: ContractionKernel, target: Target) -> _Scheme | None:
     source, buffer = conv.source, conv.source.buffer
     if not isinstance(conv.weights, Filter) or source.shape[3:-1] != (1, 3, 3):
         return None
@@ -321,23 +329,23 @@ def _choose(conv: Contraction, target: Target) -> _Scheme | None:
     if min(depth, channels) < target.lanes or min(height, width) < 4:
         return None
 
-    def cycles(points: int, tiles: int, transformed: bool) -> float:
-        products = depth * channels * buffer.item_bytes / (8 * target.lanes)
-        fetch = depth * channels * buffer.item_bytes / 12
-        overhead = transformed * (1.2 * depth * buffer.item_bytes / 4 + 2 * channels) / target.lanes
-        return points * (tiles * (products + overhead) + fetch)
+    costs, nbytes = target.costs, buffer.item_bytes
+    # For one point of one tile; the weights of a point are fetched once for all tiles.
+    products = depth * channels * nbytes / (4 * target.lanes * costs.products_per_cycle)
+    transforms = costs.into_tiles_cycles * depth * nbytes / 4 + costs.from_tiles_cycles * channels
+    fetch = depth * channels * nbytes / costs.far_bytes_per_cycle
 
     def cost(scheme: _Scheme | None) -> float:
         if scheme is None:
-            return 0.9 * cycles(9, batch * height * width, False)
+            return costs.direct_convolution_share * 9 * (batch * height * width * products + fetch)
         tiles = batch * math.ceil(height / scheme.size) * math.ceil(width / scheme.size)
-        return cycles((scheme.size + 2) ** 2, tiles, True)
+        return (scheme.size + 2) ** 2 * (tiles * (products + transforms / target.lanes) + fetch)
 
     best = min([None, *schemes], key=cost)
     return best if best and (buffer.limits or _is_dense(conv.weights.values()[0])) else None
 
 
-def _replace(conv: Contraction, scheme: _Scheme) -> list[Item]:
+def _replace(conv: ContractionKernel, scheme: _Scheme) -> list[Item]:
     weights, patches, out = conv.weights, conv.source, conv.out.at(3, 0)
     assert isinstance(weights, Filter)
     (batch, height, width, channels), depth = out.shape, patches.shape[-1]
@@ -379,6 +387,6 @@ def _replace(conv: Contraction, scheme: _Scheme) -> list[Item]:
         finish.image, finish.filter = image, table(taps)
     return [
         _IntoTiles(before, nothing, image, scheme, nodes=conv.nodes),
-        Contraction(after, nothing, before, Filter(transformed), nodes=conv.nodes),
+        ContractionKernel(after, nothing, before, Filter(transformed), nodes=conv.nodes),
         finish,
     ]

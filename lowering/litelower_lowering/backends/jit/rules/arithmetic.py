@@ -10,8 +10,9 @@ from functools import partial
 import numpy as np
 
 from litelower_lowering.backends.jit.expressions import Expr, constant, load, produced
-from litelower_lowering.backends.jit.kernels import byte_contraction, contraction
+from litelower_lowering.backends.jit.kernels import byte_contraction
 from litelower_lowering.backends.jit.kernels.base import balanced
+from litelower_lowering.backends.jit.kernels.contraction import ContractionKernel
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
 from litelower_lowering.backends.jit.kernels.packing import Filter
 from litelower_lowering.backends.jit.kernels.reduction import Reduction
@@ -51,7 +52,7 @@ def require_finishable(step: Step, op: Contraction) -> None:
     require(op.arithmetic != "quantized" or step.output.type in LOWEST, "it gives no int32 sums")
 
 
-class Arithmetic:
+class Summation:
     """`depth` products make each sum, and `uses` sums read each activation.
 
     With `in_floats` the kernel can only multiply in float32.
@@ -90,9 +91,7 @@ class Arithmetic:
             is_paired = self._data.shape[-1] % 2 == 0 and depth % 2 == 0
             self.storage = "bfloat16" if is_paired and not self._is_unscaled else "float32"
 
-    def dense_kernel(
-        self, arrange: Callable[[Array], Array]
-    ) -> Callable[..., contraction.Contraction]:
+    def dense_kernel(self, arrange: Callable[[Array], Array]) -> Callable[..., ContractionKernel]:
         """The kernel for one group of channels. It may need another `storage`."""
         if self._data.type in ("int8", "uint8"):
             values, point = self.values()
@@ -101,7 +100,7 @@ class Arithmetic:
             if quads := byte_contraction.best_quads(self._b.target, matrix, point, pixels):
                 self.storage = "uint8"
                 return partial(byte_contraction.ByteContraction, quads=quads)
-        return contraction.Contraction
+        return ContractionKernel
 
     def source(self, view: View, widths: Widths = (), *, shared_axes: int = 1) -> View:
         """The activations, ready for the kernel. A sum reads only along the last `shared_axes`."""
@@ -146,7 +145,7 @@ class Arithmetic:
             return made  # folded weights may differ from one turn of a loop to the next
         return self._b.filters.setdefault((step.subgraph, step.index, part, channels.size), made)
 
-    def add(self, kernel: contraction.Contraction) -> None:
+    def add(self, kernel: ContractionKernel) -> None:
         """Add a contraction, in parts where its integer sums would outgrow their type."""
         source, weights, most = kernel.source, kernel.weights, self._most_terms()
         first = len(kernel.out.shape) - 1
@@ -168,9 +167,7 @@ class Arithmetic:
                 out, result = temporary(kernel.out.shape, wide), total
             else:
                 out, result = kernel.out, kernel.expr.with_produced(total)
-            self._b.add(
-                contraction.Contraction(out, result, source.slice(axis, start, count), factor)
-            )
+            self._b.add(ContractionKernel(out, result, source.slice(axis, start, count), factor))
             total = part + load(out)
 
     def _most_terms(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from litelower_lowering.backends.base import Refusal
-from litelower_lowering.backends.jit.lowering import Emit, Lowering, buffer_for, held_shape
+from litelower_lowering.backends.jit.lowering import Emit, Lowering, buffer_for, stored_shape
 from litelower_lowering.backends.jit.rules.base import Refused, lower, require, rule
 from litelower_lowering.backends.jit.sequence import Item, Jump, Label
 from litelower_lowering.backends.jit.views import View, like
@@ -52,7 +52,7 @@ def _body(graph: Graph) -> _Body:
 
 def _register(value: Value) -> View:
     """A buffer that several paths or turns write."""
-    view = like(buffer_for(value), held_shape(value))
+    view = like(buffer_for(value), stored_shape(value))
     view.buffer.is_mutable = True
     return view
 

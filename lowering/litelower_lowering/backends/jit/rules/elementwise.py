@@ -123,7 +123,7 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
 
 def _any_layout(b: Lowering, value: Value) -> View:
     """A tensor's elements for a reader that does not care about their shape."""
-    view, widths = b.held(value)
+    view, widths = b.lazy(value)
     return b.view(value) if widths else view
 
 
@@ -287,7 +287,7 @@ def _requantize(step: Step, op: Op) -> Emit:
 def _cast(step: Step, op: Op) -> Emit:
     source, output = step.input(), step.output
     if source.type == output.type:
-        return lambda b: b.bind(output, *b.held(source))
+        return lambda b: b.bind(output, *b.lazy(source))
     if output.type not in LOWEST:
         return _map(step, lambda x: (x + zero_point(source)).cast(output.type))
     require(source.type in ("float32", "bool"), "it does not wrap integers into 8 or 16 bits")

@@ -24,7 +24,7 @@ from litelower_lowering.steps import Step
 @rule(Reinterpret, takes=("complex64", "empty"))
 def _reshape(step: Step, op: Reinterpret) -> Emit:
     def emit(b: Lowering) -> None:
-        view, widths = b.held(step.input())
+        view, widths = b.lazy(step.input())
         b.bind(step.output, b.view(step.input()) if widths else view)
 
     return emit

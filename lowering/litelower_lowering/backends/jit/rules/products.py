@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from litelower_lowering.backends.jit.kernels.contraction import Contraction
+from litelower_lowering.backends.jit.kernels.contraction import ContractionKernel
 from litelower_lowering.backends.jit.lowering import Emit, Lowering
 from litelower_lowering.backends.jit.rules.arithmetic import (
-    Arithmetic,
+    Summation,
     numbered,
     require_finishable,
 )
@@ -20,7 +20,9 @@ from litelower_lowering.backends.jit.rules.windows import depthwise, is_depthwis
 from litelower_lowering.backends.jit.views import View
 from litelower_lowering.ops.convolution import Conv, TransposeConv
 from litelower_lowering.ops.dense import BatchMatmul, FullyConnected
+from litelower_lowering.ops.padding import Widths
 from litelower_lowering.steps import Step
+from litelower_lowering.values import Value
 from litelower_models.graph import Array, Shape
 
 _MOST_PHASES = 64
@@ -47,7 +49,7 @@ def _matrix_product(step: Step, op: FullyConnected | BatchMatmul) -> Emit:
         return b.reshape(view, (*output.shape[:-1], depth)).insert(0)
 
     def by_filter(b: Lowering) -> None:
-        arithmetic = Arithmetic(b, step, op, depth, channels)
+        arithmetic = Summation(b, step, op, depth, channels)
 
         def arrange(values: Array) -> Array:
             matrix = values.reshape(values.shape[-2:])
@@ -63,7 +65,7 @@ def _matrix_product(step: Step, op: FullyConnected | BatchMatmul) -> Emit:
         arithmetic.add(kernel(out, result, source.insert(len(source.shape) - 1), factor))
 
     def by_tensor(b: Lowering) -> None:
-        arithmetic = Arithmetic(b, step, op, depth, channels, in_floats=True)
+        arithmetic = Summation(b, step, op, depth, channels, in_floats=True)
         source, factor = rows(b), b.view(weights)
         factor = b.stored_as(_swapped(factor) if is_transposed else factor, "float32")
         if source.buffer.limits:  # floats can be read at any stride
@@ -74,7 +76,7 @@ def _matrix_product(step: Step, op: FullyConnected | BatchMatmul) -> Emit:
         factor = factor.insert(len(pixels) - 1, pixels[-1]).insert(len(pixels))
         out = b.fresh(output, (*pixels, 1, channels))
         arithmetic.add(
-            Contraction(out, arithmetic.finish(out.shape, numbered(channels)), source, factor)
+            ContractionKernel(out, arithmetic.finish(out.shape, numbered(channels)), source, factor)
         )
 
     return by_filter if is_filter else by_tensor
@@ -103,6 +105,32 @@ def _patches(
     return View(image.buffer, shape, kept, image.offset)
 
 
+def _suits_winograd(op: Conv) -> bool:
+    return op.window.span == op.window.size == (3, 3) and max(*op.window.strides, op.groups) == 1
+
+
+def _splits_pairs(data: Value, op: Conv) -> bool:
+    """Whether a pair of bfloat16 inputs, which one product takes, would lie in two groups."""
+    return op.arithmetic == "float" and op.groups > 1 and data.shape[-1] // op.groups % 2 == 1
+
+
+def _has_long_runs(data: Value, op: Conv) -> bool:
+    """Whether it is as good as a dense layer, for a kernel that takes eight inputs at a time."""
+    is_whole_steps = data.shape[-1] % 8 == 0 and not _suits_winograd(op)
+    return op.groups == 1 and (max(op.window.size) == 1 or is_whole_steps)
+
+
+def _unpadded(b: Lowering, data: Value, op: Conv) -> tuple[View, Widths]:
+    """The image, and the zeros to put around it: the node's own, and those of a PAD before it."""
+    own = ((0, 0), *op.window.padding, (0, 0))
+    view, pending = b.padded(data)
+    # Ranges are found before padding, so an image or a pixel that is only padding would have none.
+    has_pixel_ranges = op.arithmetic == "dynamic-range" and max(op.window.size) == 1
+    if not pending or any(pending[0]) or has_pixel_ranges:
+        return b.view(data), own
+    return view, tuple((p[0] + q[0], p[1] + q[1]) for p, q in zip(own, pending, strict=True))
+
+
 @rule(Conv)
 def _convolution(step: Step, op: Conv) -> Emit:
     require_finishable(step, op)
@@ -125,24 +153,12 @@ def _convolution(step: Step, op: Conv) -> Emit:
     def emit(b: Lowering) -> None:
         depth = weights.size // channels.size
         # In floats, Winograd's method saves more than quantizing the activations would.
-        is_winograds = window.span == window.size == (3, 3) and max(*window.strides, groups) == 1
-        uses = 0 if is_winograds else output.size * depth // data.size
-        is_odd_group = groups > 1 and data.shape[-1] // groups % 2 and op.arithmetic == "float"
-        arithmetic = Arithmetic(b, step, op, depth, uses, in_floats=bool(is_odd_group))
-        view, pending = b.padded(data)
-        if pending and (
-            any(pending[0]) or (op.arithmetic == "dynamic-range" and max(window.size) == 1)
-        ):
-            view, pending = b.view(data), ()
-        own = ((0, 0), *window.padding, (0, 0))
-        widths = tuple(
-            (p[0] + q[0], p[1] + q[1])
-            for p, q in zip(own, pending or ((0, 0),) * len(own), strict=True)
-        )
-        is_pointwise = max(*window.size, *window.strides) == 1
-        has_long_runs = max(window.size) == 1 or (data.shape[-1] % 8 == 0 and not is_winograds)
-        kernel = arithmetic.dense_kernel(arrange) if has_long_runs and groups == 1 else Contraction
-        image = arithmetic.source(view, widths, shared_axes=1 if is_pointwise else data.rank - 1)
+        uses = 0 if _suits_winograd(op) else output.size * depth // data.size
+        arithmetic = Summation(b, step, op, depth, uses, in_floats=_splits_pairs(data, op))
+        kernel = arithmetic.dense_kernel(arrange) if _has_long_runs(data, op) else ContractionKernel
+        # A pointwise layer may quantize each pixel by itself; any other takes the whole image.
+        shared_axes = 1 if max(*window.size, *window.strides) == 1 else data.rank - 1
+        image = arithmetic.source(*_unpadded(b, data, op), shared_axes=shared_axes)
         source = _patches(
             image, output.shape[1:-1], window.strides, window.size, window.dilation, groups
         )
@@ -176,7 +192,7 @@ def _transposed_convolution(step: Step, op: TransposeConv) -> Emit:
     ones = (1,) * len(extents)
 
     def emit(b: Lowering) -> None:
-        arithmetic = Arithmetic(b, step, op, weights.size // channels, 0)
+        arithmetic = Summation(b, step, op, weights.size // channels, 0)
         widths = ((0, 0), *spatial, (0, 0))
         image = arithmetic.source(b.view(data), widths, shared_axes=data.rank - 1)
         whole = b.fresh(output)
@@ -195,7 +211,7 @@ def _transposed_convolution(step: Step, op: TransposeConv) -> Emit:
                 lambda values: values.transpose(1, 2, 0, 3).reshape(height, -1, depth), numbers
             )
             arithmetic.add(
-                Contraction(
+                ContractionKernel(
                     out, arithmetic.finish(out.shape, numbers), image.insert(3, height), factor
                 )
             )
@@ -218,7 +234,9 @@ def _transposed_convolution(step: Step, op: TransposeConv) -> Emit:
             )
             source = _patches(seen, out.shape[1:-2], ones, taps, ones, 1)
             arithmetic.add(
-                Contraction(out, arithmetic.finish(out.shape, numbered(channels)), source, factor)
+                ContractionKernel(
+                    out, arithmetic.finish(out.shape, numbered(channels)), source, factor
+                )
             )
 
     return emit

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from litelower_lowering.backends.jit.expressions import Expr, constant, load, produced
-from litelower_lowering.backends.jit.kernels.base import Kernel
-from litelower_lowering.backends.jit.kernels.contraction import Contraction
+from litelower_lowering.backends.jit.kernels.base import JitKernel
+from litelower_lowering.backends.jit.kernels.contraction import ContractionKernel
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
 from litelower_lowering.backends.jit.kernels.packing import Filter
 from litelower_lowering.backends.jit.kernels.reduction import Reduction
@@ -95,7 +95,7 @@ def _product(
     matrices: Sequence[Value],
     bias: Array | None = None,
     added: View | None = None,
-) -> Kernel:
+) -> JitKernel:
     """`source` times several matrices side by side."""
     is_integer, rank = source.buffer.limits is not None, len(source.shape)
     factor = Filter(
@@ -104,7 +104,7 @@ def _product(
     )
     result = produced("int32" if is_integer else "float32")
     result = result + load(added.insert(rank - 1)) if added else result
-    return Contraction(out.insert(rank - 1), result, source.insert(rank - 1), factor)
+    return ContractionKernel(out.insert(rank - 1), result, source.insert(rank - 1), factor)
 
 
 def _clipped(expr: Expr, limit: float) -> Expr:
@@ -167,7 +167,7 @@ class _Sequence:
         assert totals is not None
         return totals
 
-    def _lstm_step(self, layer: LstmLayer, totals: View, hidden: View) -> list[Kernel]:
+    def _lstm_step(self, layer: LstmLayer, totals: View, hidden: View) -> list[JitKernel]:
         cell, sums = (
             self._history(layer.cell, layer.cells),
             temporary(totals.shape, totals.buffer.storage),
@@ -201,7 +201,7 @@ _Terms = Callable[[str], tuple[Expr, Expr]]  # a gate's products with the input 
 
 
 def _float_cell(
-    layer: LstmLayer, terms: _Terms, before: Expr, after: Expr, kernels: list[Kernel]
+    layer: LstmLayer, terms: _Terms, before: Expr, after: Expr, kernels: list[JitKernel]
 ) -> Expr:
     """Add the kernels that update the cell state, and give the output that follows from it."""
     shape = before.detail.shape

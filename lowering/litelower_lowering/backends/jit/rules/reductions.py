@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from litelower_lowering.backends.jit.expressions import Expr, load, produced
-from litelower_lowering.backends.jit.kernels import reduction
-from litelower_lowering.backends.jit.kernels.reduction import Combine, Reduction
+from litelower_lowering.backends.jit.kernels.reduction import Combine, Reduction, SoftmaxKernel
 from litelower_lowering.backends.jit.lowering import Emit, Lowering, rounded, zero_point
 from litelower_lowering.backends.jit.rules.base import AWAY, require, rule, scale
 from litelower_lowering.backends.jit.views import (
@@ -115,7 +114,7 @@ def _softmax(step: Step, op: Softmax | LogSoftmax) -> Emit:
     factor = scale(source) * (op.beta if isinstance(op, Softmax) else 1)
 
     def emit(b: Lowering) -> None:
-        view, widths = b.held(source)
+        view, widths = b.lazy(source)
         if widths or view.shape[-1] != source.shape[-1]:  # a pending reshape of the others is fine
             view = b.view(source)
         out = b.fresh(output, view.shape, view.order())
@@ -125,7 +124,7 @@ def _softmax(step: Step, op: Softmax | LogSoftmax) -> Emit:
         # Scaling after the peak is taken away keeps large inputs exact.
         operand = load(view.insert(0)) * math.copysign(1, factor)
         kept = len(view.shape)
-        b.add(reduction.Softmax(out.insert(0), result, operand, kept, abs(factor), is_logarithmic))
+        b.add(SoftmaxKernel(out.insert(0), result, operand, kept, abs(factor), is_logarithmic))
 
     return emit
 

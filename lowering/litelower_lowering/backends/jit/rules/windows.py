@@ -11,9 +11,9 @@ import numpy as np
 
 from litelower_lowering.backends.jit.expressions import Expr, constant, load, produced
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
-from litelower_lowering.backends.jit.kernels.window import Slide, Window
+from litelower_lowering.backends.jit.kernels.window import WindowAxis, WindowKernel
 from litelower_lowering.backends.jit.lowering import Emit, Lowering, buffer_for, rounded, zero_point
-from litelower_lowering.backends.jit.rules.arithmetic import Arithmetic, numbered
+from litelower_lowering.backends.jit.rules.arithmetic import Summation, numbered
 from litelower_lowering.backends.jit.rules.base import activated, require, require_activation, rule
 from litelower_lowering.backends.jit.rules.reductions import as_lines, reduction_of
 from litelower_lowering.backends.jit.views import (
@@ -23,10 +23,10 @@ from litelower_lowering.backends.jit.views import (
     table,
     temporary,
 )
-from litelower_lowering.ops import window as geometry
 from litelower_lowering.ops.convolution import Conv
 from litelower_lowering.ops.fused_activation import Activation
 from litelower_lowering.ops.pooling import Pool
+from litelower_lowering.ops.window import Window
 from litelower_lowering.steps import Step
 from litelower_models.graph import Array, Shape
 
@@ -56,24 +56,24 @@ def _floats_suffice(step: Step, op: Conv) -> bool:
     return bool(np.max(error * op.factors(step)) <= 0.25)
 
 
-def _slides(window: geometry.Window) -> list[Slide]:
+def _slides(window: Window) -> list[WindowAxis]:
     require(max(window.size) <= _WIDEST_WINDOW, f"it takes windows up to {_WIDEST_WINDOW} wide")
     require(max(window.span) <= _WIDEST_SPAN, f"it takes windows that span up to {_WIDEST_SPAN}")
     before = (pair[0] for pair in window.padding)
     return [
-        Slide(*each)
+        WindowAxis(*each)
         for each in zip(window.size, window.strides, window.dilation, before, strict=True)
     ]
 
 
-def _counts(slide: Slide, length: int, positions: int) -> Array:
+def _counts(slide: WindowAxis, length: int, positions: int) -> Array:
     """How many taps fall inside the image, at each position."""
     starts = np.arange(positions)[:, None] * slide.stride - slide.before
     seen = starts + np.arange(slide.size) * slide.dilation
     return np.asarray(((seen >= 0) & (seen < length)).sum(axis=1))
 
 
-def _sees_image(slides: Sequence[Slide], image: Shape, output: Shape) -> bool:
+def _sees_image(slides: Sequence[WindowAxis], image: Shape, output: Shape) -> bool:
     """Whether every position has a tap inside the image."""
     return all(
         (s.dilation == 1 and s.before < s.size and s.source(positions - 1, 0) < length)
@@ -87,7 +87,7 @@ def _slide(
     out: View,
     result: Expr,
     source: View,
-    slides: Sequence[Slide],
+    slides: Sequence[WindowAxis],
     combine: Literal["weighted", "sum", "max"],
     weights: Callable[[Sequence[int]], Array] | None = None,
 ) -> None:
@@ -99,7 +99,9 @@ def _slide(
     result = result.with_views(lambda view: view.permute(axes))
     down, across = slides[axes[1] - 1], slides[axes[2] - 1]
     taps = partial(weights, axes) if weights else None
-    b.add(Window(out.permute(axes), result, source.permute(axes), down, across, combine, taps))
+    b.add(
+        WindowKernel(out.permute(axes), result, source.permute(axes), down, across, combine, taps)
+    )
 
 
 def depthwise(step: Step, op: Conv) -> Emit:
@@ -108,7 +110,7 @@ def depthwise(step: Step, op: Conv) -> Emit:
     require(_sees_image(own, data.shape, output.shape), "some of its windows see only padding")
 
     def emit(b: Lowering) -> None:
-        arithmetic = Arithmetic(b, step, op, 1, 1, in_floats=True)
+        arithmetic = Summation(b, step, op, 1, 1, in_floats=True)
         view, pending = b.padded(data)
         slides = [
             s._replace(before=s.before + p[0]) for s, p in zip(own, pending[1:], strict=False)
