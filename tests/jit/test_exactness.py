@@ -218,3 +218,10 @@ def test_the_sign_of_nan():
     b = litelower.Builder()
     then(b, "SIGN", b.input([5]))
     check(b, np.float32([-2, 0, np.nan, 3, np.inf]))
+
+
+@pytest.mark.parametrize("op", ["MAXIMUM", "MINIMUM"])
+def test_extremes_beside_nan(op):
+    b = litelower.Builder()
+    then(b, op, b.input([3]), b.input([3]))
+    check(b, np.float32([np.nan, 1, 3]), np.float32([2, np.nan, 4]))

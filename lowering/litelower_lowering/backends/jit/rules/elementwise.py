@@ -83,15 +83,6 @@ _TESTS = {
 }  # fmt: skip
 
 
-def _either_nan(name: str) -> Callable[[Expr, Expr], Expr]:
-    def extreme(a: Expr, b: Expr) -> Expr:
-        a, b = (b, a) if a.op == "constant" else (a, b)
-        is_safe = a.type != "float32" or (b.op == "constant" and not math.isnan(b.detail))
-        return a.apply(name, b) if is_safe else b.apply("ne", b).select(b, a.apply(name, b))
-
-    return extreme
-
-
 def _floor_mod(a: Expr, b: Expr) -> Expr:
     rest = a.apply("srem", b)
     return rest.apply("slt", 0).select(rest + b, rest)
@@ -108,8 +99,9 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "DIV": Expr.__truediv__,
     "SQUARED_DIFFERENCE": lambda a, b: _squared(a - b),
     "PRELU": lambda a, b: a.apply("sign_bit").select(a * b, a),
-    "MAXIMUM": _either_nan("max"),
-    "MINIMUM": _either_nan("min"),
+    # Beside a NaN, LiteRT gives the second operand.
+    "MAXIMUM": lambda a, b: b.apply("max", a),
+    "MINIMUM": lambda a, b: b.apply("min", a),
     "POW": lambda a, b: a * a if b.op == "constant" and b.detail == 2 else a.apply("pow", b),
     "FLOOR_DIV": lambda a, b: a / b - a.apply("srem", b).apply("slt", 0).cast(a.type),
     "FLOOR_MOD": _floor_mod,
