@@ -6,6 +6,7 @@ import pytest
 import litelower
 from litelower_lowering.backends.host import probe
 from support import children, oracle, small_models
+from support.cli import litelower_process
 from support.generators import GENERATORS, cases
 from support.small_models import noise
 
@@ -108,6 +109,20 @@ def test_float16_layers_run_as_they_do_in_stock_litert():
     b.node("FULLY_CONNECTED", inputs, [b.output([2, 3], "float16")], "FullyConnectedOptions")
     expected = oracle.run_litert(b.build(), [[x]], "xnnpack")[0][0]
     oracle.assert_matches(litelower.load(b.build())(x)[0], expected, tolerance=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted"), [("bfloat16", "float32"), ("float32", "bfloat16"), ("bfloat16", "int32")]
+)
+def test_bfloat16_inputs_and_outputs(tmp_path, given, wanted):
+    b = litelower.Builder()
+    b.node("CAST", [b.input([3], given)], [b.output([3], wanted)])
+    (tmp_path / "cast.tflite").write_bytes(b.build())
+    np.save(tmp_path / "x.npy", [-2.0, 3.0, 256.5])  # 8 bits of precision cannot hold the half
+    # In a process that has not met the type before.
+    done = litelower_process("run", "cast.tflite", "x.npy", "-o", "y.npy", cwd=tmp_path)
+    assert "-2 3 256\n" in done.stdout, done.stderr
+    assert np.load(tmp_path / "y.npy").tolist() == [-2, 3, 256]
 
 
 def test_random_numbers_go_on_from_call_to_call():

@@ -20,6 +20,7 @@ from litelower_lowering.steps import Step
 from litelower_models.builder import Builder
 from litelower_models.diagnostics import Code, ModelError
 from litelower_models.graph import Array
+from litelower_models.storage import dtype_of
 
 HOST_FAILED = Code(
     "host-failed",
@@ -93,9 +94,16 @@ class Session:
         native.Invoke(subgraph)
         return [self._copy(tensor, subgraph) for tensor in outputs]
 
+    def dtype(self, tensor: int, subgraph: int = 0) -> np.dtype[Any]:
+        try:
+            scalar_type = self.native.TensorType(tensor, subgraph)
+        except ValueError:
+            dtype_of("bfloat16")  # LiteRT can name this type only once NumPy knows it
+            scalar_type = self.native.TensorType(tensor, subgraph)
+        return np.dtype(object if scalar_type is np.bytes_ else scalar_type)
+
     def _copy(self, tensor: int, subgraph: int) -> Array:
-        scalar_type, shape = self.native.TensorType(tensor, subgraph), self.shape(tensor, subgraph)
-        dtype = object if scalar_type is np.bytes_ else scalar_type
+        dtype, shape = self.dtype(tensor, subgraph), self.shape(tensor, subgraph)
         if 0 in shape:  # LiteRT sizes an empty tensor, but cannot return it
             return np.empty(shape, dtype)
         return np.asarray(self.native.GetTensor(tensor, subgraph), dtype)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from litelower_lowering.backends.host import tables
 from litelower_lowering.backends.host.probe import Probe, try_models
 from litelower_lowering.backends.host.trust import CUSTOM_KERNELS
+from litelower_lowering.boundary import inputs_of
 from litelower_lowering.export import canonical, export_specs
 from litelower_lowering.litert.stock import LITERT_ERRORS, Kernels, Session, host_failure
 from litelower_lowering.steps import Step
@@ -39,7 +40,9 @@ def why_not_runnable(steps: Sequence[Step]) -> dict[Step, str]:
             elif step.node.is_custom and step.name not in (*CUSTOM_KERNELS, _ATTENTION):
                 raise ValueError(f"LiteRT has no kernel for the custom operator {step.name}")
             else:
-                size = sum(value.nbytes for value in (*_inputs(step), *step.outputs))
+                size = sum(
+                    value.nbytes for value in (*inputs_of([step], step.operands), *step.outputs)
+                )
                 can_run = size < _LARGEST_PROBE_BYTES and not any(v.dynamic for v in step.operands)
                 probes[step] = Probe(write_model(_export(step)), can_run, _kernels(step))
         except ModelError as error:
@@ -57,7 +60,7 @@ def _kernels(step: Step) -> Kernels:
 
 
 def foreign_runner(step: Step) -> Task:
-    content, inputs = write_model(_export(step)), _inputs(step)
+    content, inputs = write_model(_export(step)), inputs_of([step], step.operands)
     variables = [position for position, value in enumerate(inputs) if value.is_variable]
     session: Session | None = None
 
@@ -79,13 +82,11 @@ def foreign_runner(step: Step) -> Task:
     return Task(run, inputs, step.outputs)
 
 
-def _inputs(step: Step) -> list[Value]:
-    return [value for value in dict.fromkeys(step.operands) if not value.is_constant]
-
-
 def _export(step: Step) -> Model:
     """The node alone. Its variable tensors are inputs too, so that their state stays with us."""
-    model = export_specs([canonical(step)], _inputs(step), step.outputs, step.analysis.model)
+    model = export_specs(
+        [canonical(step)], inputs_of([step], step.operands), step.outputs, step.analysis.model
+    )
     for position, graph in enumerate(model.subgraphs):
         if any(t.type in _STATE_TYPES or (position and t.is_variable) for t in graph.tensors):
             raise ValueError("it uses a variable or a list that LiteRT's kernel cannot reach")

@@ -60,11 +60,15 @@ def _try(content: bytes, can_run: bool, kernels: Kernels) -> str:
         return f"LiteRT's kernel refuses it: {_essence(error)}"
     if not can_run:
         return ""
-    inputs = {}
-    for tensor in session.inputs:
-        scalar_type, shape = session.native.TensorType(tensor, 0), session.shape(tensor)
-        is_text = scalar_type is np.bytes_
-        inputs[tensor] = np.full(shape, b"a", object) if is_text else np.ones(shape, scalar_type)
+    try:
+        dtypes = {tensor: session.dtype(tensor) for tensor in (*session.inputs, *session.outputs)}
+    except ValueError:
+        return "LiteRT cannot pass a tensor of this type to or from Python"
+    inputs = {
+        tensor: np.full(session.shape(tensor), b"a" if dtype.hasobject else 1, dtype)
+        for tensor, dtype in dtypes.items()
+        if tensor in session.inputs
+    }
     try:
         session.run(inputs, session.outputs)
     except LITERT_ERRORS as error:
