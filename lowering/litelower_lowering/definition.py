@@ -71,6 +71,10 @@ class Op:
         """The shape rule. Until it returns, `step.outputs` hold the declared shapes."""
         return [Result(step.input().shape, step.input().type)]
 
+    def is_old_declaration(self, step: Step) -> bool:
+        """Whether the output's declared shape, which `infer` contradicts, is a known mistake."""
+        return False
+
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         """Prepare the NumPy kernel. It raises `Fault` for data that it cannot accept."""
         raise NotImplementedError

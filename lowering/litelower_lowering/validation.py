@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
 
-from litelower_lowering import limits
+from litelower_lowering import limits, option_fields
 from litelower_lowering.definition import COMMON, Operand, Operator, Result
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Value, check_size
 from litelower_models import schema
-from litelower_models.diagnostics import Code, Fault, brackets
+from litelower_models.diagnostics import Code, Diagnostic, Fault, brackets
 from litelower_models.graph import Shape
 
 OPERAND_COUNT = Code(
@@ -51,14 +50,21 @@ OUTPUT_SHAPE = Code(
 DECLARED_SHAPE_IGNORED = Code(
     "declared-shape-ignored",
     "warning",
-    "An output has open dimensions, and the fixed sizes declared beside them differ from the "
-    "inferred ones. Converters do write such sizes, so the inferred shape is used.",
+    "An output's declared shape differs from the inferred one, in a way that converters are known "
+    "to get wrong: fixed sizes beside open ones, a custom operator's output, or an ARG_MAX or "
+    "ARG_MIN with its axis kept. The inferred shape is used.",
 )
 UNSUPPORTED_TYPE = Code(
     "unsupported-type",
     "note",
     "litelower does not implement the operator for this rarely used type, so the node is left to "
     "LiteRT's own kernel.",
+)
+UNREAD_OPTION = Code(
+    "unread-option",
+    "note",
+    "The node sets an option that litelower does not implement and that may change its result, so "
+    "it is left to LiteRT's own kernel.",
 )
 
 
@@ -114,6 +120,16 @@ def _check_signature(step: Step, definition: Operator) -> None:
         elif not operand.optional or operand.repeated:
             raise Fault(OPERAND_COUNT, f"input {position}, the {operand.name}, is left out")
     step.options = _options(step, definition)
+    if step.node.options and (fields := option_fields.unread(step.node.options)):
+        message = f"it sets {' and '.join(fields)}, which litelower does not implement"
+        leave_to_host(step, UNREAD_OPTION(message))
+
+
+def leave_to_host(step: Step, reason: Diagnostic) -> None:
+    """For a node that is beyond its definition. Only the first reason is told."""
+    if step.verdict != "foreign":
+        step.report(reason)
+    step.verdict = "foreign"
 
 
 def _resolve(step: Step) -> None:
@@ -157,9 +173,7 @@ def _check_type(step: Step, operand: Operand, value: Value) -> None:
         message = f"the {operand.name} is {value}, but must be {_either(list(operand.types))}"
         if value.type in COMMON or operand.static:
             raise Fault(OPERAND_TYPE, message, tensor=value.index)
-        if step.verdict != "foreign":
-            step.report(UNSUPPORTED_TYPE(message + " to be delegated", tensor=value.index))
-        step.verdict = "foreign"
+        leave_to_host(step, UNSUPPORTED_TYPE(message + " to be delegated", tensor=value.index))
 
 
 def _check_rank(operand: Operand, value: Value) -> None:
@@ -176,18 +190,13 @@ def _either(choices: Sequence[object]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-@cache
-def _defaults(table: str) -> Mapping[str, Any]:
-    return schema.make_options(table).fields
-
-
 def _options(step: Step, definition: Operator) -> Mapping[str, Any]:
     table, options = definition.options, step.node.options
     # Old converters attach the wrong table to operators that have no fields to read.
-    if table is None or not _defaults(table):
+    if table is None or not option_fields.defaults(table):
         return {}
     if options is None and not definition.options_required:
-        return _defaults(table)
+        return option_fields.defaults(table)
     if options is None or options.table != table:
         message = f"it needs {table}, but has {options.table if options else 'no options'}"
         raise Fault(OPTIONS_TABLE, message, fix="convert the model again")
@@ -207,20 +216,10 @@ def _check_result(step: Step, output: Value, result: Result) -> None:
     if result.shape is None:
         output.dynamic = output.dynamic or f"the data that reaches node {step.index} {step.name}"
         return
-    declared, signature = output.shape, output.tensor.shape_signature
-    is_open = signature is not None and -1 in signature
+    declared = output.shape
     is_unranked = not declared and not output.tensor.has_rank
     if result.shape != declared and not output.resized and not is_unranked:
-        if not is_open:
-            message = _mismatch(step, output, declared, result.shape)
-            fix = "convert the model again, or correct the options or the declared shape"
-            raise Fault(OUTPUT_SHAPE, message, tensor=output.index, fix=fix)
-        assert signature is not None
-        if len(signature) != len(result.shape) or any(
-            fixed not in (-1, size) for fixed, size in zip(signature, result.shape, strict=True)
-        ):
-            message = _mismatch(step, output, signature, result.shape)
-            step.report(DECLARED_SHAPE_IGNORED(message, tensor=output.index))
+        _dispute_shape(step, output, result.shape)
     output.shape = result.shape
     try:
         check_size(output)
@@ -228,6 +227,25 @@ def _check_result(step: Step, output: Value, result: Result) -> None:
         output.shape = declared
         fault.prefix(f"output tensor {output.index} ", output.index)
         raise
+
+
+def _dispute_shape(step: Step, output: Value, inferred: Shape) -> None:
+    """Raise where the declaration binds, and warn where it is a hint that is wrong."""
+    assert step.op is not None
+    signature = output.tensor.shape_signature or ()
+    if -1 in signature:
+        if len(signature) != len(inferred) or any(
+            fixed not in (-1, size) for fixed, size in zip(signature, inferred, strict=True)
+        ):
+            message = _mismatch(step, output, signature, inferred)
+            step.report(DECLARED_SHAPE_IGNORED(message, tensor=output.index))
+        return
+    message = _mismatch(step, output, output.shape, inferred)
+    if not step.node.is_custom and not step.op.is_old_declaration(step):
+        fix = "if the node is right, `litelower convert` repairs the declared shape"
+        raise Fault(OUTPUT_SHAPE, message, tensor=output.index, fix=fix)
+    step.report(DECLARED_SHAPE_IGNORED(message, tensor=output.index))
+    output.resized = True  # later nodes were declared to fit the wrong shape
 
 
 def _mismatch(step: Step, output: Value, declared: Shape, inferred: Shape) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,7 +15,7 @@ from litelower_lowering.definition import ANY, INDEX, MOVABLE, Kernel, Op, Opera
 from litelower_lowering.ops.moving import moved
 from litelower_lowering.runtime import Runtime
 from litelower_lowering.steps import Step
-from litelower_lowering.validation import OPTIONS_TABLE
+from litelower_lowering.validation import OPERAND_RANK, OPTIONS_TABLE
 from litelower_lowering.values import Value
 from litelower_models.diagnostics import Code, Fault, brackets
 from litelower_models.graph import Array, Shape
@@ -31,6 +32,13 @@ RESHAPE_OPTIONS_IGNORED = Code(
     "warning",
     "The Reshape has both a shape tensor and options, and they differ. The tensor is the target. "
     "Other runtimes may read the options, and then fail or give another shape.",
+)
+
+RESHAPE_TARGET_ROW = Code(
+    "reshape-target-row",
+    "warning",
+    "The Reshape's shape tensor is a constant of one row, as old converters wrote it, and not a "
+    "vector. It runs because its options give the same shape, so it has only one meaning.",
 )
 
 _MOST_OPTION_DIMENSIONS = 8
@@ -53,7 +61,7 @@ class Reinterpret(Op):
 @operator(
     "RESHAPE",
     Operand("input", (*MOVABLE, "string")),
-    Operand("shape", INDEX, rank=1, optional=True, static=True),
+    Operand("shape", INDEX, optional=True, static=True),
 )
 @dataclass(frozen=True)
 class Reshape(Reinterpret):
@@ -64,6 +72,8 @@ class Reshape(Reinterpret):
         data, tensor = step.input(), step.inputs[1]
         if tensor is None:
             return cls(_solve(_target_in_options(step), data, None), "the options")
+        if tensor.rank != 1:
+            return cls(_target_in_a_row(step, tensor), f"constant shape tensor {tensor.index}")
         shape = _solve(tensor.ints(), data, tensor.index)
         _warn_of_other_options(step, tensor.ints(), shape)
         kind = "constant" if tensor.tensor.data is not None or not tensor.size else "computed"
@@ -86,6 +96,20 @@ def _target_in_options(step: Step) -> Shape:
         message = f"the options hold {len(target)} dimensions, but must hold 1 to 8"
         raise Fault(RESHAPE_TARGET, message, fix="give the node a shape tensor")
     return target
+
+
+def _target_in_a_row(step: Step, tensor: Value) -> Shape:
+    """LiteRT's kernel reads the options beside such a tensor, and XNNPACK reads the tensor."""
+    message = f"the shape, {tensor}, has rank {tensor.rank}"
+    if tensor.shape[:-1] == (1,) and tensor.tensor.data is not None:
+        shape = _solve(tensor.ints(), step.input(), tensor.index)
+        with suppress(Fault):
+            if _solve(_target_in_options(step), step.input(), None) == shape:
+                message += ", but agrees with the options"
+                fix = "`litelower convert` makes it a vector"
+                step.report(RESHAPE_TARGET_ROW(message, tensor=tensor.index, fix=fix))
+                return shape
+    raise Fault(OPERAND_RANK, message + ", but must have rank 1", tensor=tensor.index)
 
 
 def _solve(target: Shape, data: Value, tensor: int | None) -> Shape:

@@ -63,6 +63,9 @@ class ArgExtreme(Op):
     def infer(self, step: Step) -> Sequence[Result]:
         return [Result(with_size(step.input().shape, self.axis), self.type)]
 
+    def is_old_declaration(self, step: Step) -> bool:
+        return step.output.shape == with_size(step.input().shape, self.axis, 1)
+
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         def run(data: Array, _: Array) -> Array:
             if data.dtype.kind == "f" and np.isnan(data).any():  # it loses to every number
