@@ -288,6 +288,7 @@ def test_searches_treat_nan_and_infinity_as_litert_does(op):
         g.node(op, inputs, [g.output([5], "int32")], table, output_type="int32")
     else:
         g.node(op, inputs, [g.output([5])], "ReducerOptions")
-    np.testing.assert_array_equal(
-        litelower.load(g.build(), ["numpy"])(*g.arrays)[0], from_litert(g)
-    )
+    expected = from_litert(g)
+    # The reference alone turns a row of infinities into the largest finite number.
+    expected[3:] = oracle.run_litert(g.build(), [g.arrays], "builtin")[0][0][3:]
+    np.testing.assert_array_equal(litelower.load(g.build(), ["numpy"])(*g.arrays)[0], expected)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from litelower_lowering import limits
 from litelower_models.graph import Array, Shape
 
 if TYPE_CHECKING:
-    from litelower_lowering.runtime import Runtime
     from litelower_lowering.steps import Step
 
 # Takes one array, or None, for each of the step's inputs. It never writes to them.
@@ -75,7 +75,7 @@ class Op:
         """Whether the output's declared shape, which `infer` contradicts, is a known mistake."""
         return False
 
-    def kernel(self, step: Step, runtime: Runtime) -> Kernel:
+    def kernel(self, step: Step, runtime: Any) -> Kernel:
         """Prepare the NumPy kernel. It raises `Fault` for data that it cannot accept."""
         raise NotImplementedError
 
@@ -134,6 +134,5 @@ def operator(
 
 def operators() -> dict[tuple[str, bool], Operator]:
     """Every definition, by name and by whether it is custom."""
-    import litelower_lowering.ops  # noqa: F401  (its modules import this one)
-
+    import_module("litelower_lowering.ops")  # its modules import this one
     return _OPERATORS

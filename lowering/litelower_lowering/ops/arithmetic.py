@@ -42,7 +42,7 @@ class _Rescaling(Binary):
         is_plain = step.input().type == "int16" and all(value.quant is None for value in values)
         quantized = step.input().type in QUANTIZED and not is_plain
         if quantized:
-            require_quantization(*values)
+            require_quantization(*values, symmetric=step.name != "DIV")
         if "fused_activation_function" not in step.options:
             return cls(quantized)
         activation = Activation.parse(step)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -46,6 +47,7 @@ class Contraction(Op):
 
     arithmetic: Arithmetic
     activation: Activation
+    asks_for_int32_sums: bool = field(default=False, kw_only=True)  # even without a bias to say so
 
     data_position: ClassVar[int] = 0
 
@@ -113,8 +115,8 @@ class Contraction(Op):
         """From integer sums to steps of the output."""
         data, _, bias = self.operands(step)
         multiplier = Multiplier.of(self.factors(step))
-        is_wide = data.type == "int16" and (bias is None or bias.type == "int64")
-        return multiplier.scale_wide if is_wide else multiplier.scale
+        is_narrow = self.asks_for_int32_sums if bias is None else bias.type == "int32"
+        return multiplier.scale_wide if data.type == "int16" and not is_narrow else multiplier.scale
 
     def factors(self, step: Step) -> Array:
         """The output's steps for each unit of the sum, one for the tensor or for each channel."""
@@ -156,8 +158,6 @@ class Contraction(Op):
         return lambda q: wide(linear(np.subtract(q, zero_point, dtype=number)))
 
     def _requantizer(self, step: Step) -> Callable[[Array], Array]:
-        if step.output.type == "int32":
-            return lambda sums: sums.astype(np.int32)
         rescale, limits = self.rescaler(step), self.activation.limits(step.output)
         return lambda sums: store(rescale(sums), step.output, limits)
 
@@ -179,12 +179,19 @@ def real_weights(weights: Value, stored: Array) -> Array:
 def _check_bias_scale(bias: Value, wanted: float, output: Value) -> None:
     """The bias is added to the sums as it is stored. The margin is LiteRT's."""
     assert bias.quant is not None
-    if abs(bias.quant.scale - wanted) > 0.02 * scale64(output):
+    if abs(bias.quant.scale - wanted) <= 0.02 * scale64(output):
+        return
+    if math.isclose(bias.quant.scale, wanted, rel_tol=1e-6):  # as near as float32 comes
         message = (
-            f"the bias, {bias}, has the scale {bias.quant.scale:g}, but needs the product of the "
-            f"input's and the weights' scales, {wanted:g}"
+            f"output {output} has the scale {scale64(output):g}, which is finer than the rounding "
+            f"error in the bias's scale, {wanted:g}"
         )
-        raise Fault(QUANTIZATION, message, tensor=bias.index, fix="quantize the model again")
+        raise Fault(QUANTIZATION, message, tensor=output.index, fix="quantize the model again")
+    message = (
+        f"the bias, {bias}, has the scale {bias.quant.scale:g}, but needs the product of the "
+        f"input's and the weights' scales, {wanted:g}"
+    )
+    raise Fault(QUANTIZATION, message, tensor=bias.index, fix="quantize the model again")
 
 
 def require_symmetric(value: Value) -> None:

@@ -32,14 +32,16 @@ from litelower_lowering.ops.fixed_point import (
 from litelower_lowering.ops.operands import finite_option, output_type
 from litelower_lowering.runtime import Runtime
 from litelower_lowering.steps import Step
-from litelower_lowering.validation import UNSUPPORTED_TYPE
+from litelower_lowering.validation import UNSUPPORTED_TYPE, leave_to_host
 from litelower_lowering.values import QUANTIZATION, Value
-from litelower_models.diagnostics import Fault, brackets
+from litelower_models.diagnostics import Diagnostic, Fault, brackets
 from litelower_models.graph import Array
 
+_REAL = ("float32", "float16")
 _PACKED = ("int4", "uint4", "int2")
 _QUANTIZES_TO = {
     "float32": (*QUANTIZED, "int4", "uint4"),
+    "float16": QUANTIZED,
     "int8": QUANTIZED,
     "uint8": QUANTIZED,
     "int16": ("int8", "int16", "int32"),
@@ -59,12 +61,21 @@ def _check_quantization(value: Value, shape: tuple[int, ...]) -> None:
         raise Fault(QUANTIZATION, message, tensor=value.index)
 
 
+def _only_in_xnnpack(step: Step) -> Diagnostic:
+    message = f"only LiteRT's XNNPACK path has {step.name} to {step.output}"
+    return UNSUPPORTED_TYPE(message, tensor=step.output.index)
+
+
 @operator("QUANTIZE", Operand("input", list(_QUANTIZES_TO)))
 class Quantize(Op):
     def infer(self, step: Step) -> Sequence[Result]:
         source, target = step.input(), step.output
-        stored_type = output_type(step, *_QUANTIZES_TO.get(source.type, [target.type]))
-        if stored_type == target.type and source.type == "float32":
+        if source.type == "float32" and target.type == "float16":
+            leave_to_host(step, _only_in_xnnpack(step))
+        if step.verdict == "foreign":
+            return [Result(source.shape, target.type)]
+        stored_type = output_type(step, *_QUANTIZES_TO[source.type])
+        if stored_type == target.type and source.type in _REAL:
             _check_quantization(target, source.shape)
         elif stored_type == target.type:
             source.per_tensor()
@@ -73,8 +84,8 @@ class Quantize(Op):
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         source, target = step.input(), step.output
-        if source.type == "float32":
-            return lambda real: quantize(real, target)
+        if source.type in _REAL:
+            return lambda real: quantize(real.astype(np.float32, copy=False), target)
         multiplier = Multiplier.of(source.per_tensor().scale / target.per_tensor().scale)
         return lambda stored: store(multiplier.scale(centred(stored, source)), target)
 
@@ -84,6 +95,9 @@ class Dequantize(Op):
     def infer(self, step: Step) -> Sequence[Result]:
         if "float" not in step.input().type:
             _check_quantization(step.input(), step.input().shape)
+        if step.input().type in ("int8", "uint8") and step.output.type == "float16":
+            leave_to_host(step, _only_in_xnnpack(step))
+            return [Result(step.input().shape, "float16")]
         return [Result(step.input().shape, "float32")]
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
@@ -102,9 +116,9 @@ class Densify(Op):
 @operator("CAST", Operand("input", (*ANY, *_PACKED)))
 class Cast(Op):
     def infer(self, step: Step) -> Sequence[Result]:
-        if step.output.type not in ANY and step.verdict != "foreign":
-            step.verdict = "foreign"
-            step.report(UNSUPPORTED_TYPE(f"it casts to {step.output}", tensor=step.output.index))
+        if step.output.type not in ANY:
+            message = f"it casts to {step.output}"
+            leave_to_host(step, UNSUPPORTED_TYPE(message, tensor=step.output.index))
         return [Result(step.input().shape, step.output.type)]
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
@@ -136,9 +150,11 @@ class FakeQuant(Op):
         low, high = finite_option(step, "min"), finite_option(step, "max")
         if not low < high:
             raise Fault(OPTION_VALUE, f"the range from {low:g} to {high:g} is empty")
-        if not 2 <= (bits := step.options["num_bits"]) <= 16:
-            raise Fault(OPTION_VALUE, f"the option num_bits is {bits}, but must be 2 to 16")
-        return cls(low, high, (int(step.options["narrow_range"]), 2**bits - 1))
+        first, bits = int(step.options["narrow_range"]), step.options["num_bits"]
+        if not first < bits <= 30:
+            message = f"the option num_bits is {bits}, but must be {first + 1} to 30"
+            raise Fault(OPTION_VALUE, message)
+        return cls(low, high, (first, 2**bits - 1))
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         # The range moves so that zero falls on a level.
@@ -147,4 +163,9 @@ class FakeQuant(Op):
         zero_point = round_away(clamp(first - np.float32(self.low) / scale, first, last))
         low, high = (first - zero_point) * scale, (last - zero_point) * scale
         inverse = np.float32(1) / scale
-        return lambda x: round_away((clamp(x, low, high) - low) * inverse) * scale + low
+
+        def run(x: Array) -> Array:
+            inside = np.minimum(np.fmax(x, low), high)  # NaN becomes the lowest level
+            return np.asarray(round_away((inside - low) * inverse) * scale + low)
+
+        return run

@@ -19,10 +19,12 @@ from litelower_lowering.ops.contraction import (
     Linear,
     require_symmetric,
 )
+from litelower_lowering.ops.dynamic_range import round_rows
 from litelower_lowering.ops.fused_activation import Activation
 from litelower_lowering.ops.window import Tap, Window
 from litelower_lowering.steps import Step
 from litelower_lowering.values import Value
+from litelower_models import schema
 from litelower_models.diagnostics import Fault, brackets
 from litelower_models.graph import Array, Shape
 
@@ -51,7 +53,8 @@ class Convolution(Contraction):
         arithmetic = cls.resolve_arithmetic(step, cls.filter_axes[0])
         if arithmetic == "quantized" and step.input(1).type != "uint8":
             require_symmetric(step.input(1))
-        return cls(arithmetic, activation, window, groups, **more)
+        is_narrow = step.options.get("quantized_bias_type") == schema.TYPE_CODES["int32"]
+        return cls(arithmetic, activation, window, groups, asks_for_int32_sums=is_narrow, **more)
 
     def channel_axis(self, step: Step) -> int:
         return self.filter_axes[0]
@@ -83,6 +86,11 @@ class Conv(Convolution):
         data = step.input()
         extent = self.window.output(data.shape[1:-1])
         return [Result((data.shape[0], *extent, self.filter_shape(step)[0]), data.type)]
+
+    def round_data(self, step: Step, data: Array) -> Array:
+        """XNNPACK runs a pointwise convolution as a dense layer, with a range for each pixel."""
+        is_pointwise = self.groups == 1 and set(self.window.size + self.window.strides) == {1}
+        return round_rows(data) if is_pointwise else super().round_data(step, data)
 
     def linear(self, step: Step, weights: Array) -> Linear:
         weights, shape = weights.transpose(self.filter_axes), step.output.shape

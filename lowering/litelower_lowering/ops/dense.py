@@ -10,14 +10,15 @@ from typing import Self
 import numpy as np
 
 from litelower_lowering.checks import OPERAND_SHAPE
-from litelower_lowering.definition import FLOAT, Operand, Result, at_least, operator
+from litelower_lowering.definition import FLOAT, Kernel, Op, Operand, Result, at_least, operator
 from litelower_lowering.ops.contraction import BIAS, DATA_TYPES, WEIGHT_TYPES, Contraction, Linear
 from litelower_lowering.ops.dynamic_range import round_rows
-from litelower_lowering.ops.fixed_point import Multiplier, round_away
+from litelower_lowering.ops.fixed_point import Multiplier, round_away, saturate
 from litelower_lowering.ops.fused_activation import Activation
-from litelower_lowering.ops.operands import broadcast, output_type
+from litelower_lowering.ops.operands import QUANTIZATION_IGNORED, broadcast, output_type
+from litelower_lowering.runtime import Runtime
 from litelower_lowering.steps import Step
-from litelower_lowering.validation import UNSUPPORTED_TYPE
+from litelower_lowering.validation import UNSUPPORTED_TYPE, leave_to_host
 from litelower_models.diagnostics import Fault
 from litelower_models.graph import Array
 
@@ -44,8 +45,7 @@ class FullyConnected(Contraction):
             return cls("float", Activation.NONE, False)  # counted once the shape rule has run
         arithmetic = cls.resolve_arithmetic(step, 0)
         if step.options["weights_format"] and len(step.outputs) == 2:
-            step.verdict = "foreign"
-            step.report(UNSUPPORTED_TYPE("its weights are shuffled for an old Arm kernel"))
+            leave_to_host(step, UNSUPPORTED_TYPE("its weights are shuffled for an old Arm kernel"))
         activation = Activation.parse(step, clamps_only=arithmetic != "dynamic-range")
         return cls(arithmetic, activation, bool(step.options["keep_num_dims"]))
 
@@ -58,8 +58,8 @@ class FullyConnected(Contraction):
             raise Fault(OPERAND_SHAPE, message, tensor=weights.index)
         rows = data.size // depth if depth else math.prod(data.shape[:-1])
         shape = (*data.shape[:-1], units) if self.keep_num_dims else (rows, units)
-        is_widened = data.type == "uint8" and step.outputs
-        result = Result(shape, output_type(step, "uint8", "int16") if is_widened else data.type)
+        is_widened = data.type in ("int8", "uint8") and step.outputs
+        result = Result(shape, output_type(step, data.type, "int16") if is_widened else data.type)
         if step.options["weights_format"]:  # with a workspace for the shuffled input
             return [result, Result(step.outputs[-1].shape if step.outputs else (), "uint8")]
         return [result]
@@ -96,8 +96,10 @@ class BatchMatmul(Contraction):
     transpose_second: bool
 
     @classmethod
-    def parse(cls, step: Step) -> Self:
+    def parse(cls, step: Step) -> Op:
         first, second = bool(step.options["adj_x"]), bool(step.options["adj_y"])
+        if [value.type for value in (*step.operands, step.output)] == ["int8", "int8", "int32"]:
+            return StoredMatmul.of(step, cls("float", Activation.NONE, first, second))
         arithmetic = cls.resolve_arithmetic(step, step.input(1).rank - 1 - second)
         return cls(arithmetic, Activation.NONE, first, second)
 
@@ -109,8 +111,7 @@ class BatchMatmul(Contraction):
             message = f"it multiplies {rows}x{depth} matrices by {other_depth}x{columns} ones"
             raise Fault(OPERAND_SHAPE, message, tensor=second.index)
         batch = broadcast(first.shape[:-2], second.shape[:-2])
-        result = output_type(step, "int8", "int32") if first.type == "int8" else first.type
-        return [Result((*batch, rows, columns), result)]
+        return [Result((*batch, rows, columns), first.type)]
 
     def products(self, step: Step) -> int:
         return step.output.size * step.input().shape[-2 if self.transpose_first else -1]
@@ -127,3 +128,28 @@ class BatchMatmul(Contraction):
 
     def round_data(self, step: Step, data: Array) -> Array:
         return self._rows(step, round_rows(self._rows(step, data)))
+
+
+@dataclass(frozen=True)
+class StoredMatmul(Op):
+    """A BATCH_MATMUL from int8 to int32, which multiplies the values as they are stored."""
+
+    product: BatchMatmul
+
+    @classmethod
+    def of(cls, step: Step, product: BatchMatmul) -> Self:
+        for value in step.operands:
+            if value.quant and value.quant.zero_points.any():
+                message = f"{value} has a zero point, but it multiplies the stored values"
+                step.report(QUANTIZATION_IGNORED(message, tensor=value.index))
+        return cls(product)
+
+    def infer(self, step: Step) -> Sequence[Result]:
+        return [Result(result.shape, "int32") for result in self.product.infer(step)]
+
+    def kernel(self, step: Step, runtime: Runtime) -> Kernel:
+        def multiply(first: Array, second: Array) -> Array:
+            linear = self.product.linear(step, second.astype(np.float64))  # BLAS, and exact
+            return saturate(linear(first.astype(np.float64))).astype(np.int32)
+
+        return multiply

@@ -71,7 +71,7 @@ class Transpose(Op):
         return f"the permutation {brackets(self.perm)}"
 
 
-@operator("TILE", Operand("input"), Operand("multiples", INDEX, rank=1, static=True))
+@operator("TILE", Operand("input"), Operand("multiples", INDEX, static=True))
 @dataclass(frozen=True)
 class Tile(Op):
     """Repeats the input, whose shape is first filled up with leading 1s to `view`."""
@@ -82,7 +82,9 @@ class Tile(Op):
     @classmethod
     def parse(cls, step: Step) -> Self:
         data, multiples = step.operands
-        expect_shape(multiples, "multiples", (data.rank,), f"for the input {brackets(data.shape)}")
+        if multiples.size != data.rank:  # LiteRT takes them in any shape
+            reason = f"for the input {brackets(data.shape)}"
+            expect_shape(multiples, "multiples", (data.rank,), reason)
         return cls(data.shape, ints_from(multiples, "multiples", 0))
 
     def infer(self, step: Step) -> Sequence[Result]:

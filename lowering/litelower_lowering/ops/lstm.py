@@ -28,6 +28,7 @@ from litelower_lowering.validation import (
     OPERAND_RANK,
     OPTION_ENUM,
     UNSUPPORTED_TYPE,
+    leave_to_host,
 )
 from litelower_lowering.values import Value
 from litelower_models.diagnostics import Fault
@@ -219,8 +220,8 @@ def _clip(step: Step, option: str) -> float:
 def _as_integer(step: Step, layer: LstmLayer) -> LstmLayer:
     count = len(step.intermediates)
     if count == _INTERMEDIATES_OF_8_BIT_GATES and step.name == "LSTM":
-        step.verdict = "foreign"
-        step.report(UNSUPPORTED_TYPE("its gates are int8, but must be int16 to be delegated"))
+        message = "its gates are int8, but must be int16 to be delegated"
+        leave_to_host(step, UNSUPPORTED_TYPE(message))
         return layer
     if count != _INTERMEDIATES:
         message = f"an int8 LSTM needs {_INTERMEDIATES} intermediate tensors, but it has {count}"

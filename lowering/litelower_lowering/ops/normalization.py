@@ -29,9 +29,11 @@ from litelower_lowering.ops.fixed_point import (
     Multiplier,
     centred,
     clamp,
+    dequantize,
     high_mul,
     integer_range,
     leading_zeros,
+    quantize,
     rounding_shift,
     saturate,
     scale64,
@@ -40,6 +42,7 @@ from litelower_lowering.ops.fixed_point import (
 )
 from litelower_lowering.ops.fused_activation import Activation
 from litelower_lowering.ops.operands import (
+    counts_in,
     finite_option,
     output_type,
     require_output_quantization,
@@ -65,8 +68,6 @@ _BYTE_ROWS = Operand("input", (*FLOAT, "int8", "uint8"), rank=_ROWS)
 )
 @dataclass(frozen=True)
 class Softmax(Op):
-    """Integer results count up from the lowest value of their type, but in int16 to int16."""
-
     beta: float
 
     @classmethod
@@ -74,14 +75,14 @@ class Softmax(Op):
         data, output, beta = step.input(), step.output, finite_option(step, "beta")
         if data.type in QUANTIZED and output.type in (data.type, "int16"):
             require_quantization(data)
-            if data.type == "int16":
+            output.per_tensor()
+            if output.type == data.type == "int8":
+                require_output_quantization(step, 256, -128)
+            elif data.type == "int16":
                 require_output_quantization(step, 32768, 0)
-            else:
-                lowest = integer_range(output.type)[0]
-                require_output_quantization(step, 256**output.dtype.itemsize, lowest)
-            if beta < 0:
-                message = f"the option beta is {beta:g}, but must not be negative on integers"
-                raise Fault(OPTION_VALUE, message)
+                if beta < 0:
+                    message = f"the option beta is {beta:g}, but must not be negative on int16"
+                    raise Fault(OPTION_VALUE, message)
         return cls(beta)
 
     def infer(self, step: Step) -> Sequence[Result]:
@@ -90,19 +91,23 @@ class Softmax(Op):
         return [Result(data.shape, output_type(step, data.type, *wider))]
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
-        if step.input().type == "int16":
+        data, output = step.input(), step.output
+        if data.type not in QUANTIZED:
+            return self._on_floats
+        if data.type == "int16":
             return self._int16_kernel(step)
-        if step.input().type in QUANTIZED:
+        # LiteRT's reference assumes that results span their type. Its default kernel is in float.
+        steps, lowest = 256**output.dtype.itemsize, integer_range(output.type)[0]
+        if self.beta >= 0 and counts_in(output, steps, lowest):
             return self._byte_kernel(step)
+        return lambda q: quantize(self._on_floats(dequantize(q, data)), output)
 
-        def softmax(x: Array) -> Array:
-            scaled = x.astype(np.float32, copy=False)
-            # With a negative beta it is the least element whose exponential is the largest.
-            peak = (np.min if self.beta < 0 else np.max)(scaled, -1, keepdims=True)
-            powers = np.exp((scaled - peak) * np.float32(self.beta))
-            return np.asarray(powers / powers.sum(-1, keepdims=True), x.dtype)
-
-        return softmax
+    def _on_floats(self, x: Array) -> Array:
+        scaled = x.astype(np.float32, copy=False)
+        # With a negative beta it is the least element whose exponential is the largest.
+        peak = (np.min if self.beta < 0 else np.max)(scaled, -1, keepdims=True)
+        powers = np.exp((scaled - peak) * np.float32(self.beta))
+        return np.asarray(powers / powers.sum(-1, keepdims=True), x.dtype)
 
     def _byte_kernel(self, step: Step) -> Kernel:
         _, table = _exponentials(self.beta * step.input().per_tensor().scale)

@@ -57,18 +57,25 @@ def output_type(step: Step, *allowed: str) -> str:
     return step.output.type if step.output.type in allowed else allowed[0]
 
 
-def require_quantization(*values: Value) -> None:
-    """Each 8-bit or 16-bit tensor has one scale, and a 16-bit one is symmetric."""
+def require_quantization(*values: Value, symmetric: bool = True) -> None:
+    """Each 8-bit or 16-bit tensor has one scale, and a 16-bit one may have to be symmetric."""
     for value in values:
-        if value.type in QUANTIZED and value.per_tensor().zero_point and value.type == "int16":
-            message = f"{value} has the zero point {value.per_tensor().zero_point}, but needs 0"
+        zero_point = value.per_tensor().zero_point if value.type in QUANTIZED else 0
+        if zero_point and symmetric and value.type == "int16":
+            message = f"{value} has the zero point {zero_point}, but needs 0"
             raise Fault(QUANTIZATION, message, tensor=value.index)
+
+
+def counts_in(value: Value, steps: int, zero_point: int | None = None) -> bool:
+    """Whether a tensor's unit is 1 / `steps`, within LiteRT's margin, from this zero point."""
+    quant = value.per_tensor()
+    return abs(quant.scale * steps - 1) <= 1e-3 and zero_point in (None, quant.zero_point)
 
 
 def require_output_quantization(step: Step, steps: int, zero_point: int | None = None) -> None:
     """For operators whose integer results always count in units of 1 / `steps`."""
     output, quant = step.output, step.output.per_tensor()
-    if abs(quant.scale * steps - 1) > 1e-3 or zero_point not in (None, quant.zero_point):
+    if not counts_in(output, steps, zero_point):
         wanted = f"1/{steps}" + ("" if zero_point is None else f" and {zero_point}")
         message = (
             f"output {output} has the scale {quant.scale:g} and the zero point "

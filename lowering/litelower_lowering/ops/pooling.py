@@ -68,6 +68,7 @@ class Pool(Op):
         def pool(x: Array) -> Array:
             if self.kind == "max":
                 lowest = -np.inf if is_float else integer_range(output.type)[0]
+                x = np.fmax(x, x.dtype.type(lowest)) if is_float else x  # LiteRT skips NaN
                 return slide(x, window, np.maximum, lowest)
             x = x.astype(counts.dtype)
             if self.kind == "l2":

@@ -116,9 +116,11 @@ class Reduce(Op):
             nothing = np.full(output.shape, self.kind == "prod", np.float32)
             return lambda *_: quantize(nothing, output)
         settings: dict[str, Any] = {"axis": self.axes, "keepdims": self.keep_dims}
-        # Over every axis LiteRT starts from the first element, so an infinity survives.
-        if len(self.axes) < data.rank or not self.count:
+        if not self.count:
             settings["initial"] = identity(self.kind, data.dtype)
+        elif self.kind in ("max", "min") and data.type == "float32":
+            # The reference starts from the largest finite number, and so loses infinities.
+            settings["initial"] = np.inf if self.kind == "min" else -np.inf
         combine = partial(_UFUNCS[self.kind].reduce, **settings)
         if self.kind != "mean":
             return lambda array, _: combine(array, dtype=array.dtype)

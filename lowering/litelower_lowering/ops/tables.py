@@ -43,7 +43,8 @@ def tabulated(function: Function, stored: Array, source: Value, target: Value) -
     scale, output_scale = np.float32(scale64(source)), np.float32(scale64(target))
     if source.type == "int16":
         ends = np.array([-32768, 32767], np.float32)
-        return interpolate(knots(function, ends * scale, ends * output_scale), stored)
+        domain = (ends - source.per_tensor().zero_point) * scale
+        return interpolate(knots(function, domain, ends * output_scale), stored)
     real = function(centred(stored, source).astype(np.float32) * scale)
     return store(np.nan_to_num(round_away(real * (np.float32(1) / output_scale))), target)
 

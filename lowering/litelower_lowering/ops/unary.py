@@ -60,7 +60,8 @@ class Unary(Op):
 def is_quantized(step: Step) -> bool:
     if step.input().type not in ("int8", "uint8", "int16"):
         return False
-    require_quantization(step.input(), step.output)
+    require_quantization(step.input(), symmetric=step.name != "GELU")
+    require_quantization(step.output)
     return True
 
 

@@ -4,6 +4,7 @@ import struct
 from unittest import mock
 
 import numpy as np
+from flatbuffers import flexbuffers
 
 import litelower
 from litelower import custom
@@ -86,8 +87,8 @@ def leaky_relu_nan_slope(b):
 
 
 @fault("option-value")
-def fake_quant_one_bit(b):
-    b.node("FAKE_QUANT", [b.input([2])], [b.output([2])], "FakeQuantOptions", max=1, num_bits=1)
+def fake_quant_no_bits(b):
+    b.node("FAKE_QUANT", [b.input([2])], [b.output([2])], "FakeQuantOptions", max=1, num_bits=0)
 
 
 @fault("output-type")
@@ -227,3 +228,22 @@ def custom_kernel_of_wrong_type(b):
 
         b.custom("Widens", [b.input([2])], [b.output([2])])
         call(b, np.float32([1, 2]))
+
+
+@fault("unread-option")
+def dense_with_a_quantization_recipe(b):
+    inputs = [b.input([1, 32]), b.constant(np.ones((2, 32)), "int2", scale=[0.1, 0.2]), None]
+    recipe = flexbuffers.Dumps({"spec": "cint2_fp32_int4_e8m0_drq", "act_dilation": 0.0})
+    output = b.output([1, 2])
+    b.node("FULLY_CONNECTED", inputs, [output], "FullyConnectedOptions", quant_spec=tuple(recipe))
+
+
+@fault("quantization")
+def dense_with_a_subnormal_output_scale(b):
+    inputs = [
+        b.input([1, 2], "int8", scale=0.00323),
+        b.constant([[1, 2]], "int8", scale=0.000291),
+        b.constant([1], "int32", scale=9.3993e-07),
+    ]
+    output = b.output([1, 1], "int8", scale=4.6e-41)
+    b.node("FULLY_CONNECTED", inputs, [output], "FullyConnectedOptions")

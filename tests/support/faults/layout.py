@@ -34,6 +34,8 @@ row("reshape-target", "reshape_negative_dims", "RESHAPE", [X, [-4, -6]])
 row("reshape-target", "reshape_options_nine_dims", "RESHAPE", [X], "Reshape", new_shape=[1] * 8 + [24])
 row("reshape-options-ignored", "reshape_options_disagree", "RESHAPE", [X, [4, 6]], "Reshape", new_shape=[6, 4])
 row("operand-rank", "reshape_target_not_1d", "RESHAPE", [X, [[2, 3], [2, 2]]])
+row("reshape-target-row", "reshape_target_in_a_row", "RESHAPE", [X, [[4, 6]]], "Reshape", new_shape=[4, -1])
+row("operand-rank", "reshape_row_against_its_options", "RESHAPE", [X, [[4, 6]]], "Reshape", new_shape=[6, 4])
 row("options-table", "reshape_no_target", "RESHAPE", [X])
 row("option-value", "squeeze_of_a_long_axis", "SQUEEZE", [X], "Squeeze", squeeze_dims=[1])
 row("axis-range", "expand_dims_axis", "EXPAND_DIMS", [X, 4])
@@ -103,6 +105,12 @@ row("index-range", "segment_id_too_large", "UNSORTED_SEGMENT_SUM", [In(2), [0, 2
 def mean_output_shape(b):
     inputs = [b.input([2, 3, 4]), b.constant([0])]
     b.node("MEAN", inputs, [b.output([2, 3, 4])], "ReducerOptions", keep_dims=True)
+
+
+@fault("declared-shape-ignored")
+def arg_max_keeps_its_axis(b):
+    inputs = [b.input([2, 3]), b.constant(1)]
+    b.node("ARG_MAX", inputs, [b.output([2, 1], "int32")], "ArgMaxOptions", output_type="int32")
 
 
 @fault("dynamic-shape")
