@@ -9,8 +9,9 @@ from functools import lru_cache
 import numpy as np
 
 from litelower_lowering import limits
-from litelower_lowering.runtime import Runner, Runtime
-from litelower_lowering.steps import Step
+from litelower_lowering.definition import Kernel
+from litelower_lowering.runtime import Runner, Runtime, initial_fill
+from litelower_lowering.steps import Graph, Step
 from litelower_lowering.validation import paired, resolve
 from litelower_lowering.values import Value
 from litelower_models.diagnostics import Fault, ModelError
@@ -36,7 +37,8 @@ def static_kernel(step: Step, runtime: Runtime) -> Runner:
         return lambda *inputs: empty
     try:
         with np.errstate(all="ignore"):
-            kernel = step.op.kernel(step, runtime)
+            restarts = any(body.variable_tensors for body in step.bodies)
+            kernel = (_restarting_kernel if restarts else step.op.kernel)(step, runtime)
     except (Fault, MemoryError) as error:
         raise _located(error, step) from None
 
@@ -52,6 +54,38 @@ def static_kernel(step: Step, runtime: Runtime) -> Runner:
 
     if any(value.is_variable for value in (*step.operands, *step.outputs)):
         return _beside_variable_tensors(run, step, runtime)
+    return run
+
+
+def _restarting_kernel(step: Step, runtime: Runtime) -> Kernel:
+    """The kernel of a node whose subgraphs have variable tensors.
+
+    LiteRT resets those whenever it allocates the subgraph: each time that the node runs, and at
+    each turn of a loop whose arguments change shape.
+    """
+    assert step.op is not None
+    allocated_for: dict[int, list[Shape]] = {}  # by subgraph
+
+    def runner_for(graph: Graph) -> Runner:
+        runner = runtime.runner_for(graph)
+        state = [(runtime.variable_tensor(v), initial_fill(v)) for v in graph.variable_tensors]
+
+        def enter(*arrays: Array) -> Sequence[Array]:
+            if (shapes := [array.shape for array in arrays]) != allocated_for.get(graph.index):
+                allocated_for[graph.index] = shapes
+                for array, fill in state:
+                    array.fill(fill)
+            return runner(*arrays)
+
+        return enter
+
+    kernel = step.op.kernel(step, replace(runtime, runner_for=runner_for))
+
+    def run(*inputs: Array | None) -> Array | Sequence[Array]:
+        allocated_for.clear()
+        results = kernel(*inputs)
+        return [result.copy() for result in results]  # one may be state, which the next call resets
+
     return run
 
 

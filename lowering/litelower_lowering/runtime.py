@@ -38,8 +38,7 @@ class Runtime:
     def variable_tensor(self, value: Value) -> Array:
         """The array behind a tensor that is marked as a variable. It starts at real zero."""
         key = variable_key(value)
-        # LiteRT fills only int8 state with its zero point.
-        self._resets[key] = value.quant.zero_point if value.quant and value.type == "int8" else 0
+        self._resets[key] = initial_fill(value)
         if key not in self.state or self.state[key].shape != value.shape:
             self.state[key] = np.full(value.shape, self._resets[key], value.dtype)
         return self.state[key]
@@ -78,6 +77,11 @@ class Runtime:
         """As in LiteRT, resource variables keep their values."""
         for key, fill in self._resets.items():
             self.state[key].fill(fill)
+
+
+def initial_fill(value: Value) -> int:
+    """What a variable tensor starts as. LiteRT fills only int8 state with its zero point."""
+    return value.quant.zero_point if value.quant and value.type == "int8" else 0
 
 
 def variable_key(value: Value) -> Hashable:

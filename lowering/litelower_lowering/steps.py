@@ -93,6 +93,11 @@ class Graph:
         """All the state that running it touches."""
         return tuple(dict.fromkeys(key for step in self.steps for key in step.state))
 
+    @property
+    def variable_tensors(self) -> list[Value]:
+        """Its own, which start afresh each time that a node calls it. Arguments are not."""
+        return [v for v in self.values.values() if v.is_variable and v not in self.inputs]
+
     def walk(self) -> Iterator[Graph]:
         """This graph and every graph that it calls."""
         yield self
