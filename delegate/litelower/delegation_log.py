@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
+from collections.abc import Mapping
 
 from litelower.plan import Plan
 from litelower.report import describe
+from litelower_lowering.backends.base import Refusal
+from litelower_lowering.steps import Step
 from litelower_models.diagnostics import brackets, printable
 
 log = logging.getLogger("litelower")
 log.addHandler(logging.NullHandler())
+
+
+def log_late_refusals(refusals: Mapping[Step, Refusal]) -> None:
+    for step, refusal in refusals.items():
+        log.info(
+            "subgraph %d node %d %s is placed again: %s",
+            step.subgraph, step.index, printable(step.name), printable(refusal.reason),
+        )  # fmt: skip
 
 
 def log_plan(plan: Plan) -> None:

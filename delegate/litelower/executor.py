@@ -10,10 +10,10 @@ from functools import partial
 
 import numpy as np
 
-from litelower.delegation_log import log, log_plan
+from litelower.delegation_log import log, log_late_refusals, log_plan
 from litelower.partitioner import Stage
 from litelower.plan import Plan
-from litelower_lowering.backends.base import BufferedRunner, Program
+from litelower_lowering.backends.base import BufferedRunner, LateRefusal, Program
 from litelower_lowering.limits import LARGEST_PLANNED_BYTES, LIMIT_EXCEEDED
 from litelower_lowering.memory import available_memory, check_planned_memory
 from litelower_lowering.runtime import Runner, Runtime
@@ -38,11 +38,7 @@ class Executor:
         """`state_of` is the runtime of an earlier plan of the model, whose state carries on."""
         if precision not in PRECISIONS:
             raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}")
-        plan.raise_for_errors()
-        available = available_memory() or LARGEST_PLANNED_BYTES  # the plan is within that limit
-        is_scarce = available < LARGEST_PLANNED_BYTES
-        if is_scarce and (errors := check_planned_memory(plan.entries.values(), available)):
-            raise ModelError(errors)
+        plan.raise_if_nothing_runs()
         self.plan = plan
         self.runtime = replace(
             state_of or Runtime(),
@@ -56,12 +52,23 @@ class Executor:
             log_plan(plan)
         self.runtime.initialise()
 
+    def check(self, entry: int) -> None:
+        """Raise ModelError if a call of that subgraph reaches a fault, or lacks the memory."""
+        self.plan.raise_for_errors(entry)
+        available = available_memory() or LARGEST_PLANNED_BYTES  # the plan is within that limit
+        is_scarce = available < LARGEST_PLANNED_BYTES
+        if is_scarce and (errors := check_planned_memory([self.plan.entries[entry]], available)):
+            raise ModelError(errors)
+
     def runner(self, graph: Graph, *, is_entry: bool = False) -> Runner:
         """A runner for a graph, with its own scratch memory.
 
         For an entry, whose results are never fed back uncopied, it is a `BufferedRunner` if all
         of its partitions have one.
         """
+        if graph is self.plan.entries.get(graph.index):
+            self.check(graph.index)
+            is_entry = True
         try:
             return self._runner(graph, is_entry)
         except MemoryError:
@@ -69,23 +76,40 @@ class Executor:
             raise ModelError([LIMIT_EXCEEDED(message)]) from None
 
     def _runner(self, graph: Graph, is_entry: bool) -> Runner:
-        if planned := self.plan.graphs.get(graph):
-            programs = {stage: self._program(stage) for stage in planned.stages}
-        else:  # analysed at run time, so its caller decides how long to keep it
-            programs = {s: self._compile(s) for s in self.plan.plan_graph(graph).stages}
         tasks = [
             Task(program.instantiate(), stage.partition.inputs, stage.partition.outputs)
-            for stage, program in programs.items()
+            for stage, program in self._programs_of(graph).items()
         ]
         if len(tasks) == 1 and tasks[0][1:] == (graph.inputs, graph.outputs):
             return tasks[0].run
         if (
-            (is_entry or graph is self.plan.entries.get(graph.index))
+            is_entry
             and all(isinstance(task.run, BufferedRunner) for task in tasks)
             and not any(value.is_variable for value in (*graph.inputs, *graph.outputs))
         ):
             return _join(tasks, graph)
         return record(tasks, graph.inputs, graph.outputs, self.runtime)
+
+    def _programs_of(self, graph: Graph) -> dict[Stage, Program]:
+        while True:
+            planned = self.plan.graphs.get(graph)
+            # The caller of a graph that was analysed at run time decides how long to keep it.
+            kept = self._programs if planned else {}
+            programs = {}
+            for stage in (planned or self.plan.plan_graph(graph)).stages:
+                try:
+                    # Two threads may both compile a stage. The first to finish wins.
+                    programs[stage] = kept.get(stage) or kept.setdefault(
+                        stage, self._compile(stage)
+                    )
+                except LateRefusal as late:
+                    log_late_refusals(late.refusals)
+                    for each in programs:
+                        kept.pop(each, None)
+                    self.plan.place_again(stage, late.refusals)
+                    break
+            else:
+                return programs
 
     def _compile(self, stage: Stage) -> Program:
         assert stage.engine is not None
@@ -94,10 +118,6 @@ class Executor:
     def release(self) -> None:
         """Free the compiled programs now. The runtime refers back here, so they would linger."""
         self._programs.clear()
-
-    def _program(self, stage: Stage) -> Program:
-        # Two threads may both compile a stage. The first to finish wins, and no lock is needed.
-        return self._programs.get(stage) or self._programs.setdefault(stage, self._compile(stage))
 
 
 def _join(tasks: Sequence[Task], graph: Graph) -> BufferedRunner:

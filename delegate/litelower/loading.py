@@ -7,18 +7,26 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 from litelower.arguments import conform
 from litelower.executor import Executor
-from litelower.plan import InputShapes, Plan, Resizes, input_names, resolve_shapes
+from litelower.plan import (
+    InputShapes,
+    Plan,
+    Resizes,
+    check_signature_names,
+    input_names,
+    resolve_shapes,
+)
 from litelower.report import Report, describe
 from litelower_lowering.backends.base import BufferedRunner
 from litelower_lowering.runtime import Runner, Runtime
 from litelower_lowering.values import Value
+from litelower_models.diagnostics import ModelError
 from litelower_models.graph import Array, Signature
 from litelower_models.reader import ModelSource, read_model
 from litelower_models.writer import write_model
@@ -68,7 +76,9 @@ class LoadedModel:
         } | {name: position for position, name in enumerate(self.input_names)}
         self._count = len(graph.inputs)
         self._functions: dict[str, LoadedModel] = {}
-        self._idle = [self._open()]
+        # The other signatures are reached through the main graph, so its fault waits for a call.
+        is_blocked = signature is None and self.executor.plan.errors(0)
+        self._idle = [] if is_blocked else [self._open()]
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> list[Array]:
         """Run the model. The caller owns the arrays that it returns."""
@@ -80,7 +90,7 @@ class LoadedModel:
         try:  # `_run`, spelled out because a Python call is a tenth of a small model's time
             call = self._idle.pop()
         except IndexError:
-            call = self._open()
+            return self._run(arrays)
         try:
             return call(*arrays)
         finally:
@@ -99,7 +109,7 @@ class LoadedModel:
     def signatures(self) -> list[str]:
         return [signature.key for signature in self.executor.plan.model.signatures]
 
-    @cached_property
+    @property
     def report(self) -> Report:
         """Where each node runs."""
         return describe(self.executor.plan)
@@ -110,6 +120,8 @@ class LoadedModel:
             if key not in self.signatures:
                 raise ValueError(f"the model has no signature {key!r}; it has {self.signatures}")
             signature = self.executor.plan.model.signatures[self.signatures.index(key)]
+            if errors := check_signature_names(self.executor.plan.model, signature):
+                raise ModelError(errors)
             self._functions[key] = LoadedModel(self._shared, signature)
         return self._functions[key]
 
@@ -230,7 +242,7 @@ def load(
     *,
     precision: str = "float32",
 ) -> LoadedModel:
-    """Validate and compile a model. Raises ModelError if it cannot run."""
+    """Validate and compile a model. Raises ModelError if none of its signatures can run."""
     parsed = read_model(model)
     plan = Plan(
         parsed, backends, resolve_shapes(parsed, input_shapes), fallback=fallback, will_run=True

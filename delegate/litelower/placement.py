@@ -51,6 +51,7 @@ class Placer:
         self.backends = {name: make_backend(name) for name in names}
         self._definitions = self.backends.get("numpy") or NumpyBackend()
         self.host, self.foreign = HostBackend(), ForeignBackend()
+        self._late_refusals: dict[Step, dict[str, Refusal]] = {}
 
     def place(self, step: Step, passed_over: Mapping[str, Refusal] | None = None) -> Placement:
         """`passed_over` has back ends that are not to be asked, each with the reason."""
@@ -59,14 +60,20 @@ class Placer:
         if step.verdict == "dynamic":
             return Placement(step, "dynamic", self._definitions, self._definitions.lower(step))
         refusals: dict[str, Refusal] = {}
+        passed_over = {**self._late_refusals.get(step, {}), **(passed_over or {})}
         for name, backend in self.backends.items() if step.verdict == "ready" else ():
-            recipe = (passed_over or {}).get(name) or backend.lower(step)
+            recipe = passed_over.get(name) or backend.lower(step)
             if self.prefers_speed and not isinstance(recipe, Refusal):
                 recipe = self._faster_elsewhere(name, step) or recipe
             if not isinstance(recipe, Refusal):
                 return Placement(step, "delegated", backend, recipe, refusals)
             refusals[name] = recipe
-        return self._fall_back(step, refusals)
+        return self._fall_back(step, refusals | passed_over)
+
+    def note_late_refusal(self, placement: Placement, refusal: Refusal) -> None:
+        """From now on, the node is kept from what ran it."""
+        refuser = placement.backend or self.host.name
+        self._late_refusals.setdefault(placement.step, {})[refuser] = refusal
 
     def _faster_elsewhere(self, name: str, step: Step) -> Refusal | None:
         refusal = preferences.slower(name, step)
@@ -79,7 +86,7 @@ class Placer:
     def _fall_back(self, step: Step, refusals: dict[str, Refusal]) -> Placement:
         if step.verdict == "foreign":
             return Placement(step, "unsupported", self.foreign)
-        if not is_trusted(step):
+        if self.host.name in refusals or not is_trusted(step):
             definitions = self._definitions
             return Placement(step, "unsupported", definitions, definitions.lower(step), refusals)
         # A node that XNNPACK leaves alone can share its interpreter, and so split no partition.

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from litelower import preferences
 from litelower.ordering import default_order
 from litelower.partitioner import Stage, partition
 from litelower.placement import Placement, Placer
+from litelower_lowering.backends.base import Refusal
 from litelower_lowering.entries import analyse
 from litelower_lowering.memory import check_planned_memory
-from litelower_lowering.steps import Graph
+from litelower_lowering.steps import Graph, Step
 from litelower_models.diagnostics import Code, Diagnostic, ModelError, brackets
-from litelower_models.graph import Model, Shape
+from litelower_models.graph import Model, Shape, Signature
 
 # By input name or position, or one shape for each input.
 InputShapes = Mapping[str, Sequence[int]] | Mapping[int, Sequence[int]] | Sequence[Sequence[int]]
@@ -25,7 +26,7 @@ BAD_SIGNATURE = Code(
     "bad-signature",
     "error",
     "A signature names a subgraph that does not exist, or a tensor that is not among that "
-    "subgraph's inputs or outputs.",
+    "subgraph's inputs or outputs. It fails when it is asked for, and the rest of the model runs.",
 )
 NOT_DELEGATED = Code(
     "not-delegated",
@@ -66,12 +67,14 @@ class Plan:
         self.model, self.backends, self.resizes = model, backends, resizes or {}
         self.fallback = fallback
         self.placer = Placer(backends, prefers_speed=backends is None and fallback)
-        self.diagnostics = _check_signatures(model)  # those that belong to no subgraph
-        callable_ = {0, *(s.subgraph for s in model.signatures if not self.diagnostics)}
-        analysis = analyse(model, callable_, self.resizes)
+        sound = (s for s in model.signatures if not check_signature_names(model, s))
+        analysis = analyse(model, {0, *(signature.subgraph for signature in sound)}, self.resizes)
         self.entries = analysis.entries  # the subgraphs that a user can call, by index
-        self.initialisers = analysis.initialisers
-        self.diagnostics += check_planned_memory(self.entries.values())
+        self._oversized = {i: check_planned_memory([entry]) for i, entry in self.entries.items()}
+        self.diagnostics = [  # those that belong to no subgraph
+            *(error for each in model.signatures for error in check_signature_names(model, each)),
+            *(error for errors in self._oversized.values() for error in errors),
+        ]
         for entry in self.entries.values() if preserve_all else ():
             computed = (value for step in entry.steps for value in step.outputs)
             entry.outputs += tuple(
@@ -83,6 +86,7 @@ class Plan:
         if has_own_host:
             self.placer.foreign.examine([step for graph in reached for step in graph.steps])
         self.graphs = {graph: self.plan_graph(graph) for graph in reached}
+        self.initialisers = [g for g in analysis.initialisers if not self._errors_in(g.walk())]
 
     def plan_graph(self, graph: Graph) -> GraphPlan:
         placements = [self.placer.place(step) for step in graph.steps]
@@ -91,6 +95,17 @@ class Plan:
             placements = [moved.get(placement, placement) for placement in placements]
             stages = partition(placements, graph.outputs)
         return GraphPlan(graph, placements, stages)
+
+    def place_again(self, stage: Stage, refusals: Mapping[Step, Refusal]) -> None:
+        """Take nodes from an engine that refused them only as it compiled. May raise ModelError."""
+        for placement in stage.placements:
+            if placement.step in refusals:
+                self.placer.note_late_refusal(placement, refusals[placement.step])
+        for graph in self.graphs:
+            if not refusals.keys().isdisjoint(graph.steps):
+                self.graphs[graph] = self.plan_graph(graph)
+        if errors := self._not_delegated(map(self.placer.place, refusals)):
+            raise ModelError(errors)
 
     def _absorb_slivers(self, stages: Sequence[Stage]) -> dict[Placement, Placement]:
         """New places for the nodes of small jit partitions that lie between two of XNNPACK's."""
@@ -117,21 +132,34 @@ class Plan:
             for step in graph.steps
         )
 
-    def errors(self) -> list[Diagnostic]:
-        """Why the model is ill-formed, or else which nodes need a fallback that is turned off."""
-        errors = [*self.diagnostics, *(e for graph in self.graphs for e in graph.errors())]
-        if not errors and not self.fallback:
-            errors = [
-                _not_delegated(placement)
-                for plan in self.graphs.values()
-                for placement in plan.placements
-                if placement.status in ("unsupported", "dynamic")
-            ]
+    def errors(self, entry: int | None = None) -> list[Diagnostic]:
+        """Why the model is ill-formed, or else which nodes need a fallback that is turned off.
+
+        With `entry`, only what a call of that subgraph reaches.
+        """
+        if entry is None:
+            return self._errors_in(self.graphs, self.diagnostics)
+        return self._errors_in(self.entries[entry].walk(), self._oversized[entry])
+
+    def raise_for_errors(self, entry: int | None = None) -> None:
+        if errors := self.errors(entry):
+            raise ModelError(errors)
+
+    def raise_if_nothing_runs(self) -> None:
+        if all(map(self.errors, self.entries)):
+            self.raise_for_errors()
+
+    def _errors_in(
+        self, graphs: Iterable[Graph], known: Sequence[Diagnostic] = ()
+    ) -> list[Diagnostic]:
+        plans = [self.graphs[graph] for graph in graphs]
+        errors = [*known, *(error for plan in plans for error in plan.graph.errors())]
+        errors = errors or self._not_delegated(p for plan in plans for p in plan.placements)
         return list(dict.fromkeys(errors))
 
-    def raise_for_errors(self) -> None:
-        if errors := self.errors():
-            raise ModelError(errors)
+    def _not_delegated(self, placements: Iterable[Placement]) -> list[Diagnostic]:
+        refused = () if self.fallback else ("unsupported", "dynamic")
+        return [_why_not_delegated(each) for each in placements if each.status in refused]
 
 
 def input_names(model: Model, subgraph: int = 0) -> dict[str, int]:
@@ -140,7 +168,7 @@ def input_names(model: Model, subgraph: int = 0) -> dict[str, int]:
     names = {graph.tensors[i].name: i for i in graph.inputs if 0 <= i < len(graph.tensors)}
     for signature in model.signatures:
         if signature.subgraph == subgraph:
-            names |= signature.inputs
+            names |= {name: i for name, i in signature.inputs.items() if i in graph.inputs}
     return names
 
 
@@ -158,24 +186,20 @@ def resolve_shapes(model: Model, shapes: InputShapes | None, subgraph: int = 0) 
     return {subgraph: resolved}
 
 
-def _check_signatures(model: Model) -> list[Diagnostic]:
-    findings = []
-    for signature in model.signatures:
-        name = f'the signature "{signature.key}"'
-        if signature.subgraph >= len(model.subgraphs):
-            message = f"{name} names subgraph {signature.subgraph} of {len(model.subgraphs)}"
-            findings.append(BAD_SIGNATURE(message))
-            continue
-        graph = model.subgraphs[signature.subgraph]
-        strays = set(signature.inputs.values()) - set(graph.inputs)
-        strays |= set(signature.outputs.values()) - set(graph.outputs)
-        for tensor in sorted(strays):
-            message = f"{name} names tensor {tensor}, which its subgraph does not expose"
-            findings.append(BAD_SIGNATURE(message, tensor=tensor))
-    return findings
+def check_signature_names(model: Model, signature: Signature) -> list[Diagnostic]:
+    names = f'the signature "{signature.key}" names'
+    if signature.subgraph >= len(model.subgraphs):
+        return [BAD_SIGNATURE(f"{names} subgraph {signature.subgraph} of {len(model.subgraphs)}")]
+    graph = model.subgraphs[signature.subgraph]
+    strays = set(signature.inputs.values()) - set(graph.inputs)
+    strays |= set(signature.outputs.values()) - set(graph.outputs)
+    return [
+        BAD_SIGNATURE(f"{names} tensor {tensor}, which its subgraph does not expose", tensor=tensor)
+        for tensor in sorted(strays)
+    ]
 
 
-def _not_delegated(placement: Placement) -> Diagnostic:
+def _why_not_delegated(placement: Placement) -> Diagnostic:
     reasons = [f"{name}: {refusal.reason}" for name, refusal in placement.refusals.items()]
     reasons += [finding.message for finding in placement.step.diagnostics]
     message = f"it is {placement.status}: {'; '.join(reasons) or 'no back end was chosen'}"

@@ -125,6 +125,9 @@ class _Walk:
     def run(self, arguments: Sequence[Value] | None, shapes: Mapping[int, Shape]) -> Graph:
         graph, faults = self._graph, list[Diagnostic]()
         graph.inputs = tuple(self._input(index, shapes) for index in self._subgraph.inputs)
+        for index in shapes.keys() - self._defined:  # variable tensors are resized with a batch
+            state = self._value(index, faults)
+            state.shape, state.resized = shapes[index], shapes[index] != state.shape
         for parameter, argument in zip(graph.inputs, arguments or (), strict=False):
             if parameter not in self._broken:
                 _bind(parameter, argument)
@@ -132,6 +135,7 @@ class _Walk:
         graph.outputs = tuple(self._read(index, faults) for index in self._subgraph.outputs)
         faults += [fault for held in self._held.values() for fault in held]
         graph.diagnostics = [replace(fault, subgraph=graph.index) for fault in faults]
+        graph.diagnostics += self._analysis.model.warnings if graph.index == 0 else ()
         graph.is_sound = not faults and all(map(_is_sound, graph.steps))
         return graph
 
@@ -216,6 +220,7 @@ class _Walk:
         is_resized = any(value.resized for value in step.operands)
         for output in step.outputs:
             output.resized = is_resized
+        faults += [node.problem] if node.problem else []
         is_judged = not faults and self._broken.isdisjoint((*step.inputs, *step.outputs))
         if is_judged:
             self._analysis.adjust(step)

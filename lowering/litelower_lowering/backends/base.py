@@ -23,6 +23,14 @@ class Refusal:
     is_hazard: bool = False
 
 
+class LateRefusal(Exception):
+    """Raised by `compile` for nodes that it turns out not to take. They are placed again."""
+
+    def __init__(self, refusals: dict[Step, Refusal]) -> None:
+        super().__init__(refusals)
+        self.refusals = refusals
+
+
 @dataclass(frozen=True, eq=False)
 class Partition(Generic[Recipe]):
     """Nodes that one back end runs in one call, in execution order."""
