@@ -45,10 +45,10 @@ def test_the_struct_sizes_are_those_of_the_hosts():
 def test_an_unknown_host_layout_is_refused_without_being_called():
     delegate = litelower.Delegate(small_models.dense())
     pointer = delegate._get_native_delegate_pointer()
-    prepare = c_api.PrepareDelegate(c_api.NativeDelegate.from_address(pointer).prepare)
+    prepare = c_api.Callback(c_api.NativeDelegate.from_address(pointer).prepare)
     context = ctypes.create_string_buffer(b"\x01" * ctypes.sizeof(c_api.Context))
     with pytest.warns(RuntimeWarning, match="lays out its C structs"):
-        assert prepare(ctypes.addressof(context), pointer) == c_api.ERROR
+        assert prepare(ctypes.addressof(context)) == c_api.ERROR
 
 
 def test_an_invalid_model_is_refused_with_our_diagnostics():

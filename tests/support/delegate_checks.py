@@ -3,6 +3,7 @@
 import gc
 import importlib
 import operator
+import signal
 import sys
 
 import numpy as np
@@ -141,6 +142,64 @@ def check_a_view_outlives_the_delegate(host):
     del interpreter
     gc.collect()
     assert_close(VIEWS_HELD_UNTIL_EXIT[-1], expected)
+
+
+def check_a_freed_delegate_says_so(host):
+    model = small_models.dense()
+    delegates = [litelower.Delegate(model)]
+    interpreter = host(model_content=model, experimental_delegates=delegates)
+    interpreter.allocate_tensors()
+    delegates.clear()
+    gc.collect()
+    assert "the Delegate was freed" in error_of(interpreter.invoke)
+
+
+def check_no_interrupt_is_swallowed(host):
+    if not hasattr(signal, "setitimer"):
+        return
+    interpreter, raised = attach(host, small_models.dense()), []
+    expected = call(interpreter, noise(2, 4))
+
+    def interrupt(*_):
+        raised.append(True)
+        raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        for delay in np.linspace(2e-5, 2e-4, 2000).tolist():
+            raised.clear()
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                while not raised:
+                    interpreter.invoke()
+            except KeyboardInterrupt:
+                continue
+            except RuntimeError as error:
+                assert "KeyboardInterrupt" in str(error), error
+            else:
+                raise AssertionError("an interrupt was swallowed")
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert_close(call(interpreter, noise(2, 4)), expected)
+
+
+def check_a_fault_blocks_only_its_own_signature(host):
+    for faulty in ("first", "second"):
+        model = two_signatures(faulty)
+        interpreter = host(model_content=model, experimental_delegates=[litelower.Delegate(model)])
+        sound = interpreter.get_signature_runner("second" if faulty == "first" else "first")
+        assert_close(sound(x=noise(6))["y"], -noise(6))
+        runner = interpreter.get_signature_runner(faulty)
+        assert "error[output-shape]" in error_of(lambda run=runner: run(x=noise(6)))
+
+
+def two_signatures(faulty):
+    """Both negate, but the one that is `faulty` declares a wrong shape."""
+    first = litelower.Builder()
+    for key, b in (("first", first), ("second", first.subgraph())):
+        b.node("NEG", [b.input([6], name="x")], [b.output([5 if key == faulty else 6], name="y")])
+        b.signature(key)
+    return first.build()
 
 
 VIEWS_HELD_UNTIL_EXIT = []

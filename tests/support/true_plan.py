@@ -1,7 +1,5 @@
 """What a stock interpreter really runs where, read by a delegate that claims nothing."""
 
-import ctypes
-
 from ai_edge_litert.interpreter import Interpreter
 
 from litelower.plugin import c_api
@@ -11,8 +9,8 @@ def true_plan(interpreter):
     """By subgraph, each entry as (the delegate's name, its nodes), or as (None, (node,))."""
     plans = {}
 
-    @c_api.PrepareDelegate
-    def read(address, _):
+    @c_api.Callback
+    def read(address):
         context, entries = c_api.Context.from_address(address), []
         for index in context.plan():
             node_at, registration_at = context.node_addresses(index)
@@ -28,8 +26,8 @@ def true_plan(interpreter):
         plans[context.subgraph_index(interpreter.num_subgraphs())] = entries
         return c_api.OK
 
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(read))
-    interpreter._interpreter.ModifyGraphWithDelegate(c_api.pinned_delegate(read))
+    native = c_api.NativeDelegate(prepare=c_api.pinned(read), flags=c_api.ALLOW_DYNAMIC_TENSORS)
+    interpreter._interpreter.ModifyGraphWithDelegate(c_api.pinned(native))
     return plans
 
 

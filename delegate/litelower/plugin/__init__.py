@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-import warnings
+import threading
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from ctypes import c_void_p
-from itertools import count
+from collections.abc import Sequence
 
-from litelower.delegation_log import log
 from litelower.executor import Executor
 from litelower.plan import Plan, Resizes
 from litelower.plugin import c_api
+from litelower.plugin.callbacks import callback
 from litelower.plugin.claims import claimed_nodes, describe_claims
-from litelower.plugin.identity import UnknownHostError, identify
-from litelower.plugin.kernel import Kernel
+from litelower.plugin.identity import identify
+from litelower.plugin.kernel import NodeGroup
 from litelower.report import Report
 from litelower_models.graph import Shape
 from litelower_models.reader import ModelSource, read_model
 from litelower_models.writer import write_model
 
 _KERNEL_NAME = b"litelower"  # the host keeps the pointer
-_USER_DATA = c_api.Node.user_data.offset
 
 
 class Delegate:
     """For `experimental_delegates` of an Interpreter that is given the same model.
 
-    Raises ModelError for an ill-formed model. It uses the interpreter's `num_threads`.
+    Raises ModelError if none of the model's signatures can run. It uses the interpreter's
+    `num_threads`.
     """
 
     def __init__(
@@ -38,137 +35,116 @@ class Delegate:
         *,
         precision: str = "float32",
     ) -> None:
-        self._plugin = _Plugin(model, backends, precision)
-        self._pointer = c_api.pinned_delegate(self._plugin.on_attach)
-        # The callbacks refer to the plug-in, so its kernels would linger until the next collection.
-        weakref.finalize(self, self._plugin.release).atexit = False
+        parsed = read_model(model)
+        self._model = read_model(write_model(parsed)) if parsed.source is None else parsed
+        self._backends, self._precision = backends, precision
+        self._declared = self._latest = self._plan({})
+        self._check(self._declared)
+        self._claims = claimed_nodes(self._declared)
+        self._preempted: set[tuple[int, int]] = set()  # by a delegate that came before this one
+        self._sites: dict[int, _Site] = {}  # by context address
+        self._pointers: dict[int, int] = {}  # by thread, as a callback serves one at a time
 
     @property
     def report(self) -> Report:
         """Where each node runs, at the input sizes that were last allocated."""
-        return describe_claims(self._plugin.latest, self._plugin.claims)
+        return describe_claims(self._latest, self._claims, self._preempted)
 
     def _get_native_delegate_pointer(self) -> int:
-        return self._pointer
+        if (thread := threading.get_ident()) not in self._pointers:
+            native = c_api.NativeDelegate(flags=c_api.ALLOW_DYNAMIC_TENSORS)
+            address = self._pointers[thread] = c_api.pinned(native)
+            native.prepare = callback(self, lambda this, context: this._attach(context, address))
+        return self._pointers[thread]
 
-
-class _Site:
-    """One subgraph of one host interpreter."""
-
-    def __init__(self, context: c_api.Context, subgraph: int, read_by_host: set[int]) -> None:
-        self.context, self.subgraph, self.read_by_host = context, subgraph, read_by_host
-        self.kernels: list[int] = []
-        self.shapes: dict[int, Shape] | None = None
-        self.executor: Executor | None = None
-
-
-class _Plugin:
-    def __init__(self, source: ModelSource, backends: Sequence[str] | None, precision: str) -> None:
-        model = read_model(source)
-        self._model = read_model(write_model(model)) if model.source is None else model
-        self._backends, self._precision = backends, precision
-        self._declared = self.latest = self._plan({})
-        self.claims = claimed_nodes(self._declared)
-        self._sites: dict[int, _Site] = {}  # by context address
-        self._kernels: dict[int, Kernel] = {}  # by the number in the host node's `user_data`
-        self._numbers = count(1)
-        self.on_attach = c_api.PrepareDelegate(_guarded(self._attach))
-        # `free` stays null, as the host may be destroyed after Python has shut down.
-        self._registration = c_api.Registration(
-            init=c_api.InitKernel(self._init),
-            prepare=c_api.KernelStep(_guarded(self._prepare)),
-            invoke=c_api.KernelStep(_invoker(self._kernels)),
-            custom_name=_KERNEL_NAME,
-            version=1,
-        )
-
-    def release(self) -> None:
-        for address in list(self._sites):
-            self._forget(address)
+    def _check(self, plan: Plan) -> None:
+        plan.raise_if_nothing_runs()
 
     def _plan(self, resizes: Resizes) -> Plan:
-        plan = Plan(self._model, self._backends, resizes, has_own_host=False, will_run=True)
-        plan.raise_for_errors()
-        return plan
-
-    def _forget(self, address: int) -> None:
-        if site := self._sites.pop(address, None):
-            for number in site.kernels:
-                del self._kernels[number]
-            if site.executor:
-                site.executor.release()
+        return Plan(self._model, self._backends, resizes, has_own_host=False, will_run=True)
 
     def _attach(self, address: int, delegate: int) -> None:
         subgraph = identify(address, self._model)
+        if subgraph not in self._claims:
+            return
         context, graph = c_api.Context.from_address(address), self._model.subgraphs[subgraph]
-        nodes = set(self.claims.get(subgraph, ())).intersection(context.plan())
+        waiting = set(context.plan())
+        left = waiting.intersection(range(len(graph.nodes)))
+        self._preempted |= {(subgraph, i) for i in range(len(graph.nodes)) if i not in left}
+        nodes = left.intersection(self._claims[subgraph])
+        if errors := self._declared.errors(subgraph):
+            # The host must not run ill-formed nodes. Those of another delegate are its business.
+            is_excused = all((error.subgraph, error.node) in self._preempted for error in errors)
+            nodes = set() if is_excused else left
         if not nodes:
             return
         read_by_host = set(graph.outputs).union(
             *(node.inputs for index, node in enumerate(graph.nodes) if index not in nodes)
         )
-        self._forget(address)  # an interpreter that is gone, or one that undid its delegates
-        self._sites[address] = _Site(context, subgraph, read_by_host)
-        context.claim(sorted(nodes), self._registration, delegate)
+        # This replaces the site of an interpreter that is gone, or that undid its delegates.
+        site = self._sites[address] = _Site(self, context, subgraph, read_by_host)
+        # `free` stays null, as the host may be destroyed after Python has shut down.
+        context.claim(
+            sorted(nodes), c_api.Registration(custom_name=_KERNEL_NAME, version=1), delegate
+        )
+        for index in set(context.plan()) - waiting:
+            site.serve(*context.node_addresses(index), is_faulty=bool(errors))
 
-    def _init(self, address: int, parameters: int, length: int) -> int:
-        try:
-            site, handed = self._sites[address], c_api.DelegateParams.from_address(parameters)
-            nodes, outputs = map(c_api.read_ints, (handed.nodes_to_replace, handed.output_tensors))
-            number = next(self._numbers)
-            self._kernels[number] = Kernel(site.context, nodes, outputs)
-            site.kernels.append(number)
-        except BaseException:
-            log.exception("the Delegate could not make a kernel")
-            return 0  # which fails in `prepare`
-        return number
 
-    def _prepare(self, address: int, node: int) -> None:
-        site = self._sites[address]
-        context, graph = site.context, self._model.subgraphs[site.subgraph]
-        shapes = {index: context.shape(index) for index in graph.inputs}
-        if site.executor is None or shapes != site.shapes:
+class TrailingDelegate(Delegate):
+    """Comes after the user's own delegates, which may run nodes that we would refuse."""
+
+    def _check(self, plan: Plan) -> None:
+        pass
+
+
+class _Site:
+    """One subgraph of one host interpreter."""
+
+    def __init__(
+        self, delegate: Delegate, context: c_api.Context, subgraph: int, read_by_host: set[int]
+    ) -> None:
+        self._delegate = weakref.proxy(delegate)  # a cycle would keep compiled code until collected
+        self._context, self._subgraph, self._read_by_host = context, subgraph, read_by_host
+        self._groups: list[NodeGroup] = []
+        self._shapes: dict[int, Shape] | None = None
+        self._executor: Executor | None = None
+
+    def __del__(self) -> None:
+        if self._executor:
+            self._executor.release()
+
+    def serve(self, node_at: int, registration_at: int, *, is_faulty: bool) -> None:
+        """Give callbacks of its own to a node that the host made of some that we claimed."""
+        registration = c_api.Registration.from_address(registration_at)
+        context, position = self._context, len(self._groups)
+        if is_faulty:  # failing in `prepare` would fail the other signatures too
+            registration.invoke = callback(self, lambda site, _: site._fail(), context.address)
+            return
+        handed = c_api.DelegateParams.from_address(c_api.Node.from_address(node_at).builtin_data)
+        nodes, outputs = map(c_api.read_ints, (handed.nodes_to_replace, handed.output_tensors))
+        self._groups.append(group := NodeGroup(context, nodes, outputs))
+        registration.prepare = callback(
+            self, lambda site, _: site._prepare(position), context.address
+        )
+        registration.invoke = callback(group, lambda group, _: group.run(), context.address)
+
+    def _fail(self) -> None:
+        self._delegate._declared.raise_for_errors(self._subgraph)
+
+    def _prepare(self, position: int) -> None:
+        delegate, context, subgraph = self._delegate, self._context, self._subgraph
+        graph = delegate._model.subgraphs[subgraph]
+        variables = (index for index, tensor in enumerate(graph.tensors) if tensor.is_variable)
+        shapes = {index: context.shape(index) for index in (*graph.inputs, *variables)}
+        if self._executor is None or shapes != self._shapes:
             is_declared = all(shape == graph.tensors[i].shape for i, shape in shapes.items())
-            self.latest = self._declared if is_declared else self._plan({site.subgraph: shapes})
-            if site.executor:
-                site.executor.release()
+            plan = delegate._declared if is_declared else delegate._plan({subgraph: shapes})
+            plan.raise_for_errors(subgraph)
+            if self._executor:
+                self._executor.release()
             threads = max(context.recommended_num_threads, 1)
-            site.executor, site.shapes = Executor(self.latest, threads, self._precision), shapes
-        kernel = self._kernels[c_api.Node.from_address(node).user_data]
-        kernel.prepare(site.executor, site.executor.plan.entries[site.subgraph], site.read_by_host)
-
-
-def _fail(address: int, error: BaseException) -> int:
-    if isinstance(error, UnknownHostError):
-        # The host's own error would have no text, and the context cannot carry ours.
-        with suppress(RuntimeWarning):  # where warnings are errors
-            warnings.warn(f"litelower: {error}", RuntimeWarning, stacklevel=2)
-    else:
-        c_api.Context.from_address(address).report(f"litelower: {str(error) or repr(error)}\n")
-    return c_api.ERROR
-
-
-def _guarded(callback: Callable[[int, int], None]) -> Callable[[int, int], int]:
-    """An exception that left a callback would give the host any status, even success."""
-
-    def guarded(address: int, argument: int) -> int:
-        try:
-            callback(address, argument)
-        except BaseException as error:
-            return _fail(address, error)
-        return c_api.OK
-
-    return guarded
-
-
-def _invoker(kernels: dict[int, Kernel]) -> Callable[[int, int], int]:
-    pointer_at = c_void_p.from_address
-
-    def invoke(address: int, node: int) -> int:
-        try:
-            kernels[pointer_at(node + _USER_DATA).value or 0].run()
-        except BaseException as error:
-            return _fail(address, error)
-        return 0
-
-    return invoke
+            self._executor, self._shapes = Executor(plan, threads, delegate._precision), shapes
+            delegate._latest = plan
+        entry = self._executor.plan.entries[subgraph]
+        self._groups[position].prepare(self._executor, entry, self._read_by_host)

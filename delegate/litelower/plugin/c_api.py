@@ -26,10 +26,11 @@ DELEGATE_OPCODE = 51
 DYNAMIC_ALLOCATION = 4
 LAST_ALLOCATION_TYPE = 8
 
-# Callbacks take plain addresses, which ctypes passes without building an object.
-PrepareDelegate = CFUNCTYPE(c_int, c_void_p, c_void_p)
-InitKernel = CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_size_t)
-KernelStep = CFUNCTYPE(c_int, c_void_p, c_void_p)
+# Every callback is given a context and one more argument, which ours have no use for.
+Callback = CFUNCTYPE(c_int, c_void_p)
+# On Windows, every C runtime since 2015 allocates from the one heap of the process.
+_C_LIBRARY = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+_malloc = CFUNCTYPE(c_void_p, c_size_t)(("malloc", _C_LIBRARY))
 
 
 def _pointers(*names: str) -> list[tuple[str, Any]]:
@@ -65,11 +66,7 @@ class Node(Structure):
 
 class Registration(Structure):
     _fields_ = (
-        ("init", InitKernel),
-        ("free", c_void_p),
-        ("prepare", KernelStep),
-        ("invoke", KernelStep),
-        ("profiling_string", c_void_p),
+        *_pointers("init", "free", "prepare", "invoke", "profiling_string"),
         ("builtin_code", c_int),
         ("custom_name", c_char_p),
         ("version", c_int),
@@ -109,8 +106,6 @@ class Context(Structure):
         *_pointers("get_eval_tensor", "get_model_metadata"),
         ("acquire_subgraph", CFUNCTYPE(c_int, c_void_p, c_int, POINTER(c_void_p))),
         ("release_subgraph", CFUNCTYPE(c_int, c_void_p, c_int)),
-        # Only on Windows, where each library may have its own heap.
-        ("create_int_array", CFUNCTYPE(c_void_p, c_int)),
     )
 
     @property
@@ -149,10 +144,7 @@ class Context(Structure):
     def resize(self, tensor: int, shape: Sequence[int]) -> None:
         """The host takes the new dimensions over, and frees them."""
         count = len(shape) + 1
-        if sys.platform == "win32":
-            dims = self.create_int_array(len(shape))
-        else:
-            dims = CFUNCTYPE(c_void_p, c_size_t)(("malloc", ctypes.CDLL(None)))(4 * count)
+        dims = _malloc(4 * count)
         (c_int * count).from_address(dims)[:] = [len(shape), *shape]
         _check(self.resize_tensor(self.address, self.tensors[tensor], dims), "resize a tensor")
 
@@ -166,14 +158,15 @@ def read_ints(address: int) -> tuple[int, ...]:
     return tuple((c_int * count).from_address(address + 4))
 
 
-def pinned_delegate(prepare: Any) -> int:
-    """The address of a delegate struct that is never freed.
+def pinned(struct_or_callback: Any) -> int:
+    """The address of something that is never freed.
 
-    The host reads it when it is destroyed, which a `tensor()` view can put off until exit.
+    The host may use it until it is destroyed, which a `tensor()` view can put off until exit.
     """
-    native = NativeDelegate(prepare=ctypes.cast(prepare, c_void_p), flags=ALLOW_DYNAMIC_TENSORS)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(native))
-    return ctypes.addressof(native)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(struct_or_callback))
+    if isinstance(struct_or_callback, Structure):
+        return ctypes.addressof(struct_or_callback)
+    return ctypes.cast(struct_or_callback, c_void_p).value or 0
 
 
 def _check(status: int, action: str) -> None:

@@ -21,7 +21,8 @@ LEFT_TO_HOST = Code(
     "left-to-host",
     "note",
     "Under the Delegate, the stock interpreter owns resource variables, hash tables and strings, "
-    "so it runs the nodes that touch them, and the subgraphs that those nodes call.",
+    "so it runs the nodes that touch them, and the subgraphs that those nodes call. A delegate "
+    "that comes earlier in the list also keeps its nodes.",
 )
 
 
@@ -68,11 +69,13 @@ def _is_ours(placement: Placement, xnnpack: XnnpackBackend, read: set[Value]) ->
     return True
 
 
-def describe_claims(plan: Plan, claims: dict[int, list[int]]) -> Report:
+def describe_claims(
+    plan: Plan, claims: dict[int, list[int]], preempted: set[tuple[int, int]]
+) -> Report:
     """The plan's report, in which no node that stays with the host counts as delegated."""
-    ours = {(subgraph, index) for subgraph, indices in claims.items() for index in indices}
-    for subgraph, indices in claims.items():
-        bodies = (body for i in indices for body in plan.entries[subgraph].steps[i].bodies)
+    ours = {(subgraph, i) for subgraph, indices in claims.items() for i in indices} - preempted
+    for subgraph, index in list(ours):
+        bodies = plan.entries[subgraph].steps[index].bodies
         ours.update((step.subgraph, step.index) for body in bodies for step in body.all_steps())
     report = describe(plan)
     partitions: dict[PartitionReport, int] = {}
@@ -89,8 +92,10 @@ def describe_claims(plan: Plan, claims: dict[int, list[int]]) -> Report:
         node = replace(node, partition=position_of.get((node.subgraph, node.index)))
         if (node.subgraph, node.index) in ours or node.status != "delegated":
             return node
+        reason = "it stays with the interpreter that owns its state, strings or caller"
+        is_preempted = (node.subgraph, node.index) in preempted
         note = replace(
-            LEFT_TO_HOST("it stays with the interpreter that owns its state, strings or caller"),
+            LEFT_TO_HOST("another delegate took it first" if is_preempted else reason),
             subgraph=node.subgraph, node=node.index, op=node.op, node_name=node.name,
         )  # fmt: skip
         diagnostics = (*node.diagnostics, note)

@@ -20,7 +20,7 @@ from litelower_models.diagnostics import brackets
 from litelower_models.graph import Array
 
 
-class Kernel:
+class NodeGroup:
     def __init__(self, context: c_api.Context, nodes: Collection[int], outputs: Sequence[int]):
         """`outputs` are the tensors that the rest of the graph reads."""
         self._context, self._nodes, self._outputs = context, sorted(nodes), outputs
