@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+from numpy.lib.stride_tricks import as_strided
 
 from litelower.executor import Executor, blank
 from litelower.plan import Plan
@@ -14,7 +17,7 @@ from litelower_lowering.runtime import Runner, Runtime
 from litelower_models.graph import Array, Shape
 
 
-class Sizing:
+class SizedModel:
     """The model at one set of input sizes."""
 
     def __init__(self, plan: Plan) -> None:
@@ -72,6 +75,10 @@ class Allocation:
             self._outputs[index] = blank(value)
         return self._outputs.get(index)
 
+    def may_move(self, index: int) -> bool:
+        """Whether a call can give the tensor another shape, and so other memory."""
+        return index in self._outputs and bool(self.graph.values[index].dynamic)
+
     def shape(self, index: int) -> Shape | None:
         if index in self._outputs:
             return self._outputs[index].shape
@@ -79,9 +86,43 @@ class Allocation:
         return value.shape if value else None
 
 
+class Views:
+    """The views of tensors that the user was given, and may still hold."""
+
+    def __init__(self) -> None:
+        # Every view of a tensor, and each slice of one, refers to its root. Keyed by array id.
+        self._roots: dict[int, Array] = {}
+        self._outdated: list[Array] = []
+
+    def lend(self, array: Array) -> Array:
+        if (root := self._roots.get(id(array))) is None:
+            root = self._roots[id(array)] = as_strided(array)
+        return root.view()
+
+    def are_held(self) -> bool:
+        return _any_held(list(self._roots.values()), holders=2) or self.are_outdated()
+
+    def outdate(self) -> None:
+        """Those lent so far will not show the results of the next call."""
+        self._outdated += self._roots.values()
+        self._roots = {}
+        self.are_outdated()
+
+    def are_outdated(self) -> bool:
+        """Whether the user holds any that is."""
+        if not _any_held(self._outdated, holders=1):
+            self._outdated = []
+        return bool(self._outdated)
+
+
+def _any_held(roots: list[Array], holders: int) -> bool:
+    """Whether more than our own `holders` refer to one. Counting takes one reference more."""
+    return max(map(sys.getrefcount, roots), default=0) > holders + 1
+
+
 def reader(array: Array) -> Callable[[], Any]:
-    """A function that copies the array out as LiteRT does, which gives a scalar for rank 0."""
-    return array.copy if array.ndim else partial(array.__getitem__, ())
+    """A function that copies the array out as LiteRT does, which gives a number for rank 0."""
+    return array.copy if array.ndim or array.dtype.hasobject else partial(array.__getitem__, ())
 
 
 def _run(
@@ -89,4 +130,7 @@ def _run(
 ) -> None:
     # A result may be a view of an input or of state, which the user can change before reading it.
     for index, result in zip(indices, runner(*inputs.values()), strict=True):
-        outputs[index] = result.copy()
+        if index in outputs and outputs[index].shape == result.shape:
+            outputs[index][...] = result  # so that a view of it stays current
+        else:
+            outputs[index] = result.copy()

@@ -19,6 +19,8 @@ def conform(given: ArrayLike, value: Value, subject: str, how_to_resize: str) ->
     expects = printable(f"{subject} expects {value.type} {brackets(value.shape)}")
     try:
         array = np.asarray(given, object if value.type == "string" else None)
+        if isinstance(given, np.ndarray) and given.dtype.kind == "S" and not given.ndim:
+            array = np.asarray(given.tobytes(), object)  # as in LiteRT, its trailing zeros count
     except (TypeError, ValueError) as error:
         raise ValueError(f"{expects}, but got {type(given).__name__}: {error}") from None
     if value.type == "string":
@@ -39,6 +41,24 @@ def conform(given: ArrayLike, value: Value, subject: str, how_to_resize: str) ->
         )
         raise ValueError(f"{got}; {how_to_resize}" if is_open else got)
     return np.require(array, value.dtype, ("C", "A"))
+
+
+def in_litert_words(given: ArrayLike, value: Value) -> str:
+    """Why `given` does not fit, as LiteRT's `set_tensor` puts it. Programs match on these words."""
+    array = given if isinstance(given, np.ndarray | np.generic) else np.asarray(given, object)
+    type_name = "string" if array.dtype.kind in "OSU" else array.dtype.name
+    where = f"input {value.index}"
+    if array is given and type_name != value.type:
+        name = printable(value.tensor.name)
+        got = f"Got value of type {type_name.upper()} but expected type {value.type.upper()}"
+        return f"{got} for {where}, name: {name} "
+    if array.ndim != value.rank:
+        return f"Dimension mismatch. Got {array.ndim} but expected {value.rank} for {where}."
+    for axis, (got_size, size) in enumerate(zip(array.shape, value.shape, strict=True)):
+        if got_size != size:
+            sizes = f"Got {got_size} but expected {size}"
+            return f"Dimension mismatch. {sizes} for dimension {axis} of {where}."
+    return "Failed to convert value into readable tensor."
 
 
 def _as_bytes(array: Array) -> Array:

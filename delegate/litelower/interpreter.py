@@ -4,35 +4,53 @@ from __future__ import annotations
 
 import operator
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import Enum
 from typing import Any
 
 import numpy as np
 from ai_edge_litert.interpreter import OpResolverType, load_delegate
+from ai_edge_litert.metrics_portable import TFLiteMetrics
 from numpy.typing import ArrayLike
 
-from litelower.allocation import Allocation, Sizing, reader
-from litelower.arguments import conform
+from litelower.allocation import Allocation, SizedModel, Views, reader
+from litelower.arguments import conform, in_litert_words
 from litelower.ordering import default_order
-from litelower.plan import Plan
+from litelower.plan import Plan, check_signature_names
+from litelower.plugin import Delegate, TrailingDelegate
 from litelower.report import Report, describe
 from litelower.tensor_details import node_details, tensor_details
+from litelower_lowering.litert import stock
 from litelower_lowering.runtime import Runtime
 from litelower_lowering.values import declare
 from litelower_models.diagnostics import Fault, ModelError, brackets
-from litelower_models.graph import Array, Model, Shape, Signature
+from litelower_models.graph import Array, Model, Shape
 from litelower_models.reader import read_model
 
-__all__ = ["Interpreter", "OpResolverType", "SignatureRunner", "load_delegate"]
+__all__ = [
+    "Interpreter",
+    "InterpreterWithCustomOps",
+    "OpResolverType",
+    "SignatureRunner",
+    "load_delegate",
+]
 
 _SIZINGS_KEPT = 4
 # Faults that no other input size can cure.
 _SIZELESS = ("data-flow", "no-kernel", "quantization", "tensor-declaration", "tensor-index")
 _HOW_TO_RESIZE = "call resize_tensor_input() and allocate_tensors() to run at that size"
+# Errors begin with LiteRT's own words wherever it has some, as programs match on them.
+_VIEW_HELD = (
+    "There is at least 1 reference to internal data in the interpreter: a view from tensor(), "
+    "which would go out of date. Drop the view, and keep only the function that tensor() returns"
+)
+_NOT_READY = {
+    RuntimeError: "Invoke called on model that is not ready. Run allocate_tensors() first",
+    ValueError: "Tensor data is null. Run allocate_tensors() first",
+}
 
 
 class InterpreterError(ModelError, RuntimeError):
@@ -58,6 +76,8 @@ class Interpreter:
     _readers: dict[int, Callable[[], Any]]
     _invoke: Callable[[], object]
 
+    _custom_op_registerers: Sequence[Any] = ()
+
     def __init__(
         self,
         model_path: str | os.PathLike[str] | None = None,
@@ -76,24 +96,49 @@ class Interpreter:
         fallback: bool = True,
         precision: str = "float32",
     ) -> None:
-        if num_threads is not None and (not isinstance(num_threads, int) or num_threads < 1):
-            raise ValueError(f"num_threads should be an int >= 1, not {num_threads!r}")
+        if not isinstance(num_threads, int | None):
+            raise ValueError(f"type of num_threads should be int, not {num_threads!r}")
+        if num_threads is not None and num_threads < 1:
+            raise ValueError(f"num_threads should >= 1, not {num_threads}")
         by_resolver = _backends_for(experimental_op_resolver_type)
-        if any(hasattr(delegate, "_library") for delegate in experimental_delegates or ()):
-            message = "litelower runs the model on the CPU and does not apply loaded delegates"
-            warnings.warn(message, stacklevel=2)
         self._model = _read(model_path, model_content)
         self._backends = by_resolver if backends is None else backends
+        delegates = [d for d in experimental_delegates or () if not isinstance(d, Delegate)]
+        if delegates or self._custom_op_registerers:
+            # A registerer may replace any kernel, and a partition hides its intermediates.
+            if backends is None and (
+                self._custom_op_registerers or experimental_preserve_all_tensors
+            ):
+                self._backends = []
+            with _as_runtime_error():
+                if not fallback:
+                    Plan(self._model, self._backends, fallback=False).raise_if_nothing_runs()
+                delegates.append(TrailingDelegate(self._model, self._backends, precision=precision))
+            subclass = () if type(self) is Interpreter else (type(self),)
+            self.__class__ = type(type(self).__name__, (*subclass, _OnStock), {})
+            _OnStock.__init__(
+                self, model_path, model_content, delegates, num_threads,
+                stock.module().OpResolverType[experimental_op_resolver_type.name],
+                experimental_preserve_all_tensors, experimental_disable_delegate_clustering,
+                experimental_default_delegate_latest_features,
+                experimental_compress_quantization_zero_points,
+                experimental_disable_delegate_node_fusion,
+                experimental_force_delegate_node_profiling,
+            )  # fmt: skip
+            return
         self._fallback, self._threads, self._precision = fallback, num_threads, precision
         self._preserve_all = experimental_preserve_all_tensors
         self._compress_zero_points = experimental_compress_quantization_zero_points
         self._resizes: dict[int, dict[int, Shape]] = {}
-        self._sizings: dict[Hashable, Sizing] = {}  # the most recently used last
+        self._sizings: dict[Hashable, SizedModel] = {}  # the most recently used last
         self._runtime: Runtime | None = None
         self._allocations: dict[int, Allocation] = {}  # those in use, by subgraph
         self._has_allocated = False
         self._stale_inputs: dict[int, dict[int, Array]] = {}
+        self._hints: dict[int, Shape] = {}  # computed tensors' sizes, as set until the allocation
+        self._views = Views()
         self._discard_allocations()
+        TFLiteMetrics().increase_counter_interpreter_creation()  # LiteRT's hook, empty by default
         # A model whose sizes are open may be right only once the user has set them.
         if not _may_need_resizing((sizing := self._sizing()).plan):
             with _as_runtime_error():
@@ -123,11 +168,14 @@ class Interpreter:
         return reader(self._array(tensor_index, subgraph_index))()
 
     def tensor(self, tensor_index: int) -> Callable[[], Array]:
-        """A function that returns the tensor's memory. Call it again after each `invoke`."""
-        return lambda: self._array(tensor_index, 0).view()
+        """A function that returns the tensor's memory. `invoke` keeps it current, or raises."""
+        return lambda: self._view(tensor_index)
 
     def allocate_tensors(self) -> None:
         """Validate the model for the current input sizes, and compile it."""
+        if self._views.are_held():
+            self._outdate_views()
+            raise RuntimeError(_VIEW_HELD)
         self._allocate(0)
 
     def resize_tensor_input(
@@ -137,6 +185,8 @@ class Interpreter:
         sizes = np.array(tensor_size, np.int32)
         if sizes.ndim != 1:
             raise ValueError(f"Shape should be 1D instead of {sizes.ndim}.")
+        if self._views.are_held():
+            raise RuntimeError(_VIEW_HELD)
         self._resize(operator.index(input_index), tuple(sizes.tolist()), 0, strict)
 
     def reset_all_variables(self) -> None:
@@ -165,15 +215,13 @@ class Interpreter:
         }
 
     def get_signature_runner(self, signature_key: str | None = None) -> SignatureRunner:
-        signatures = {signature.key: signature for signature in self._model.signatures}
-        if signature_key is None and len(signatures) == 1:
-            (signature_key,) = signatures
-        if signature_key is None or signature_key not in signatures:
+        keys = list(self._get_full_signature_list())
+        if signature_key is None and len(keys) != 1:
             raise ValueError(
-                f"Invalid signature_key provided: {signature_key!r}. "
-                f"The model has {list(signatures)}."
+                f"SignatureDef signature_key is None and model has {len(keys)} Signatures. "
+                f"None is only allowed when the model has 1 SignatureDef; it has {keys}"
             )
-        return SignatureRunner(self, signatures[signature_key])
+        return SignatureRunner(self, keys[0] if signature_key is None else signature_key)
 
     @property
     def experimental_compress_quantization_zero_points(self) -> bool:
@@ -184,11 +232,19 @@ class Interpreter:
         """Where each node runs at the current input sizes."""
         return describe(self._sizing().plan)
 
-    # Private in LiteRT too, but its tools and many programs call these three.
+    # Private in LiteRT too, but its tools and many programs call these five.
+
+    def _safe_to_run(self) -> bool:
+        return not self._views.are_held()
 
     def _get_ops_details(self) -> list[dict[str, Any]]:
+        return list(map(self._get_op_details, range(len(self._model.subgraphs[0].nodes))))
+
+    def _get_op_details(self, op_index: int) -> dict[str, Any]:
         graph = self._model.subgraphs[0]
-        return [node_details(graph, index) for index in range(len(graph.nodes))]
+        if not 0 <= op_index < len(graph.nodes):
+            raise ValueError(f"Invalid node index {op_index}: there are {len(graph.nodes)} nodes")
+        return node_details(graph, int(op_index))
 
     def _get_full_signature_list(self) -> dict[str, dict[str, dict[str, int]]]:
         return {
@@ -205,19 +261,20 @@ class Interpreter:
             self._model.subgraphs[subgraph_index],
             self._allocations.get(subgraph_index),
         )
-        shape = allocation.shape(index) if allocation else None
+        hints = {} if subgraph_index else self._hints
+        shape = allocation.shape(index) if allocation else hints.get(index)
         if shape is None:
             shape = self._resizes.get(subgraph_index, {}).get(index, graph.tensors[index].shape)
         return tensor_details(graph, index, shape, compress_zero_points=self._compress_zero_points)
 
-    def _sizing(self) -> Sizing:
+    def _sizing(self) -> SizedModel:
         """The model at the current sizes. Going back to recent ones compiles nothing."""
         key = frozenset(
             (subgraph, *entry)
             for subgraph, sizes in self._resizes.items()
             for entry in sizes.items()
         )
-        sizing = self._sizings.pop(key, None) or Sizing(
+        sizing = self._sizings.pop(key, None) or SizedModel(
             Plan(
                 self._model,
                 self._backends,
@@ -255,54 +312,91 @@ class Interpreter:
                 for index, array in allocation.inputs.items()
                 if not array.dtype.hasobject
             }
-            self._readers, self._invoke = allocation.readers, allocation.invoke
-            self._has_allocated = True
+            self._readers, self._hints, self._has_allocated = allocation.readers, {}, True
         return allocation
 
     def _resize(self, index: int, shape: Shape, subgraph: int, strict: bool = False) -> None:
         graph = self._model.subgraphs[subgraph]
-        if index not in graph.inputs:
-            raise RuntimeError(f"tensor {index} is no input; the inputs are {list(graph.inputs)}")
+        if not 0 <= index < len(graph.tensors):
+            raise RuntimeError(
+                f"tensor {index} does not exist; the inputs are {list(graph.inputs)}"
+            )
         tensor = graph.tensors[index]
-        current = self._resizes.get(subgraph, {}).get(index, tensor.shape)
+        is_given = index in graph.inputs or tensor.is_variable
+        if is_given:
+            current = self._resizes.get(subgraph, {}).get(index, tensor.shape)
+        else:
+            current = tuple(self._get_tensor_details(index, subgraph)["shape"])
         pattern = tensor.shape_signature or current
-        problem = f'cannot resize input {index} "{tensor.name}" to {brackets(shape)}'
+        problem = f'cannot resize tensor {index} "{tensor.name}" to {brackets(shape)}'
         if any(size < 0 for size in shape):
             raise RuntimeError(f"{problem}: a size is negative")
         if strict and (
             len(shape) != len(pattern)
             or any(fixed not in (-1, size) for fixed, size in zip(pattern, shape, strict=True))
         ):
-            raise RuntimeError(f"{problem}: strict allows only the -1 in {brackets(pattern)}")
-        if shape != current:
+            raise RuntimeError(
+                "ResizeInputTensorStrict only allows mutating unknown dimensions identified by -1: "
+                f"{problem}, as its sizes are {brackets(pattern)}"
+            )
+        if shape == current:
+            return
+        if is_given:
             self._resizes.setdefault(subgraph, {})[index] = shape
-            self._has_allocated &= subgraph != 0
-            self._discard_allocations()
+        elif tensor.data is not None:
+            raise RuntimeError(f"Attempting to resize a fixed-size tensor: {problem}")
+        else:  # as in LiteRT, the node that computes it has the last word
+            self._hints[index] = shape
+        self._has_allocated &= subgraph != 0
+        self._discard_allocations()
 
     def _discard_allocations(self) -> None:
         self._stale_inputs |= {index: old.inputs for index, old in self._allocations.items()}
         self._allocations = {}
         self._ports = {}
         self._readers = {}
+        self._outdate_views()
+
+    def _outdate_views(self) -> None:
+        self._views.outdate()
         # A bound method here would keep the interpreter and its threads until the next collection.
         this = weakref.proxy(self)
-        self._invoke = lambda: this._allocated(0, RuntimeError).invoke()
+        self._invoke = lambda: this._check_and_invoke()
+
+    def _check_and_invoke(self) -> None:
+        """Later calls go straight to the allocation."""
+        if self._views.are_outdated():
+            raise RuntimeError(_VIEW_HELD)
+        self._invoke = self._allocated(0, RuntimeError).invoke
+        self._invoke()
+
+    def _view(self, tensor_index: int) -> Array:
+        array = self._array(tensor_index, 0)
+        if not array.flags.writeable:
+            return array.view()
+        view = self._views.lend(array)
+        if self._allocations[0].may_move(tensor_index):
+            self._outdate_views()
+        return view
 
     def _allocated(self, subgraph: int, error: type[Exception]) -> Allocation:
         if subgraph not in self._allocations and (subgraph or not self._has_allocated):
-            raise error("the tensors are not allocated. Run allocate_tensors() first")
+            raise error(_NOT_READY[error])
         return self._allocate(subgraph)  # resizing one signature leaves the main graph usable
 
     def _array(self, tensor_index: int, subgraph: int) -> Array:
         index = self._checked(tensor_index, subgraph)
         graph = self._model.subgraphs[subgraph]
-        if graph.tensors[index].data is not None and index not in graph.inputs:
+        if (data := graph.tensors[index].data) is not None and index not in graph.inputs:
             try:
                 constant = declare(subgraph, index, graph.tensors)
             except Fault as fault:
                 raise ModelError([fault.diagnostic]) from None
+            if constant.tensor.sparsity:  # LiteRT gives the stored elements
+                stored = np.frombuffer(data, constant.dtype)
+                return np.broadcast_to(stored, stored.shape)
             if constant.is_constant:
-                return constant.array
+                return np.broadcast_to(constant.array, constant.shape)  # which is read-only
         array = self._allocated(subgraph, ValueError).array(index)
         if array is None:
             raise ValueError(
@@ -312,39 +406,87 @@ class Interpreter:
         return array
 
     def _set(self, tensor_index: int, given: ArrayLike, subgraph: int) -> None:
-        buffer = self._array(tensor_index, subgraph)
+        index = self._checked(tensor_index, subgraph)
+        if subgraph == 0 and not self._has_allocated:
+            raise ValueError(
+                "Cannot set tensor: Tensor is unallocated. Try calling allocate_tensors() first"
+            )
+        buffer = self._array(index, subgraph)
         if not buffer.flags.writeable:
-            raise ValueError(f"Cannot set tensor: tensor {tensor_index} is a constant")
-        value = self._allocations[subgraph].graph.values[tensor_index]
-        subject = f'Cannot set tensor: input {value.index} "{value.tensor.name}"'
-        buffer[...] = conform(given, value, subject, _HOW_TO_RESIZE)
+            raise ValueError(f"Cannot set tensor: tensor {index} is a constant")
+        value = self._allocations[subgraph].graph.values[index]
+        try:
+            buffer[...] = conform(
+                given, value, f'input {index} "{value.tensor.name}"', _HOW_TO_RESIZE
+            )
+        except ValueError as error:
+            raise ValueError(
+                f"Cannot set tensor: {in_litert_words(given, value)}\n{error}"
+            ) from None
 
     def _check_subgraph(self, subgraph: int) -> None:
-        if not 0 <= subgraph < (count := len(self._model.subgraphs)):
-            raise ValueError(f"Invalid subgraph index {subgraph}: the model has {count} subgraphs")
+        if subgraph not in range(count := len(self._model.subgraphs)):
+            raise ValueError(
+                f"Invalid subgraph index {subgraph} exceeds max subgraph index {count}: "
+                "subgraph_index is out of range"
+            )
 
     def _checked(self, tensor_index: int, subgraph: int) -> int:
         self._check_subgraph(subgraph)
         index, count = operator.index(tensor_index), len(self._model.subgraphs[subgraph].tensors)
         if not 0 <= index < count:
-            raise ValueError(f"Invalid tensor index {index}: the subgraph has {count} tensors")
+            raise ValueError(f"Invalid tensor index {index} exceeds max tensor index {count}")
         return index
+
+
+class InterpreterWithCustomOps(Interpreter):
+    """Each registerer adds native kernels to a stock interpreter, which then runs the model."""
+
+    def __init__(self, custom_op_registerers: Sequence[Any] | None = None, **kwargs: Any) -> None:
+        self._custom_op_registerers = custom_op_registerers or []
+        super().__init__(**kwargs)
+
+
+class _OnStock(stock.module().Interpreter, Interpreter):  # type: ignore[misc]
+    """What an Interpreter becomes when it is given native code, which only LiteRT's can host."""
+
+    @property
+    def report(self) -> Report:
+        ours: Delegate = self._delegates[-1]
+        return ours.report
 
 
 class SignatureRunner:
     """Runs one signature on arrays by name. Its inputs are resized to the arrays given."""
 
-    def __init__(self, interpreter: Interpreter, signature: Signature) -> None:
+    def __new__(
+        cls, interpreter: Interpreter | None = None, signature_key: str | None = None
+    ) -> Any:
+        if isinstance(interpreter, _OnStock):
+            return stock.module().SignatureRunner(interpreter, signature_key)
+        return super().__new__(cls)
+
+    def __init__(
+        self, interpreter: Interpreter | None = None, signature_key: str | None = None
+    ) -> None:
+        if interpreter is None or not signature_key:
+            raise ValueError(f"None {'signature_key' if interpreter else 'interpreter'} provided.")
+        signatures = {signature.key: signature for signature in interpreter._model.signatures}
+        if signature_key not in signatures:
+            raise ValueError(
+                f'Invalid signature_key provided: "{signature_key}". '
+                f"The model has {list(signatures)}."
+            )
+        signature = signatures[signature_key]
         self._interpreter, self._subgraph = interpreter, signature.subgraph
+        self._faults = check_signature_names(interpreter._model, signature)
         self._inputs = dict(sorted(signature.inputs.items()))
         self._outputs = dict(sorted(signature.outputs.items()))
 
     def __call__(self, /, **arrays: Any) -> dict[str, Any]:
         interpreter, subgraph = self._interpreter, self._subgraph
-        if arrays.keys() != self._inputs.keys():
-            raise ValueError(
-                f"the signature takes the inputs {list(self._inputs)}, but got {list(arrays)}"
-            )
+        if self._faults or arrays.keys() != self._inputs.keys():
+            raise self._refusal(list(arrays))
         allocation = interpreter._allocations.get(subgraph)
         for name, array in arrays.items():
             index, shape = self._inputs[name], np.shape(array)
@@ -373,6 +515,19 @@ class SignatureRunner:
     def get_output_details(self) -> dict[str, dict[str, Any]]:
         return self._details(self._outputs)
 
+    def _refusal(self, given: list[str]) -> Exception:
+        if self._faults:
+            return InterpreterError(self._faults)
+        if len(given) == len(self._inputs):
+            stray = next(name for name in given if name not in self._inputs)
+            problem = f"Invalid Input name ({stray}) for SignatureDef"
+        else:
+            problem = (
+                "Invalid number of inputs provided for running a SignatureDef, "
+                f"expected {len(self._inputs)} vs provided {len(given)}"
+            )
+        return ValueError(f"{problem}: it takes the inputs {list(self._inputs)}, but got {given}")
+
     def _details(self, tensors: dict[str, int]) -> dict[str, dict[str, Any]]:
         details = self._interpreter._get_tensor_details
         return {name: details(index, self._subgraph) for name, index in tensors.items()}
@@ -388,6 +543,10 @@ def _read(path: str | os.PathLike[str] | None, content: bytes | None) -> Model:
         return read_model(os.fsdecode(path) if path else source)
     except OSError as error:
         raise ValueError(f"Could not open '{path}': {error.strerror}") from error
+    except ModelError as error:
+        first, *others = error.diagnostics
+        message = f"The model is not a valid Flatbuffer buffer: {first.message}"
+        raise ModelError([replace(first, message=message), *others]) from None
 
 
 def _backends_for(resolver: Enum) -> Sequence[str] | None:
