@@ -1,4 +1,4 @@
-"""Small models that once gave wrong values or were refused, against the outputs stored beside them."""
+"""Small models that once gave wrong values or were refused, against their stored outputs."""
 
 import numpy as np
 import pytest

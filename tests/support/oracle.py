@@ -26,7 +26,12 @@ def interpreter(model, path="reference"):
 
 def run_litert(model, calls, path="reference"):
     """The outputs of successive calls on one of LiteRT's PATHS. State carries over."""
-    stock, results = interpreter(model, path), []
+    return invoke_each(interpreter(model, path), calls)
+
+
+def invoke_each(stock, calls):
+    """The outputs of successive calls on an allocated Interpreter, LiteRT's or ours."""
+    results = []
     for inputs in calls:
         for detail, array in zip(stock.get_input_details(), inputs, strict=True):
             if array.size:
