@@ -12,7 +12,7 @@ import time
 from statistics import geometric_mean
 
 import litelower
-from litelower.benchmarking.footprint import DEFAULT, STOCK, Engine, measure
+from litelower.tools.bench.footprint import DEFAULT, STOCK, Engine, measure
 from suite import compile_openvino, models_in
 
 

@@ -21,7 +21,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import litelower
-from litelower_lowering import limits
+from litelower_lowering.ir import limits
 from support import extremes
 
 CAP = 2 * 10**9

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 import litelower
-from litelower_lowering.definition import operators
-from litelower_models.schema import make_options
+from litelower_lowering.ir.definition import operators
+from litelower_models.format.schema import make_options
 
 RANDOM = np.random.default_rng(0)
 STRIDES = {"stride_w": 1, "stride_h": 1}

@@ -22,7 +22,7 @@ import numpy as np  # noqa: E402
 from ai_edge_litert.interpreter import Interpreter as StockInterpreter  # noqa: E402
 
 import litelower  # noqa: E402
-from litelower.benchmarking.timing import race, whole_call  # noqa: E402
+from litelower.tools.bench.timing import race, whole_call  # noqa: E402
 from litelower_lowering.backends.jit import targets  # noqa: E402
 
 # The geometric mean and the worst model that are aimed at, by suite and thread count.

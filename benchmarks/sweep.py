@@ -9,8 +9,8 @@ from statistics import geometric_mean
 import numpy as np
 
 import litelower
-from litelower.benchmarking.footprint import STOCK, Engine
-from litelower.benchmarking.timing import race, whole_call
+from litelower.tools.bench.footprint import STOCK, Engine
+from litelower.tools.bench.timing import race, whole_call
 from single_nodes import nodes
 
 SIZES = {"small": 4, "large": 64}

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from litelower.catalogue import diagnostic_codes, operator_entries
-from litelower.placement import BACKEND_NAMES
+from litelower.planning.placement import BACKEND_NAMES
+from litelower.tools.catalogue import diagnostic_codes, operator_entries
 
 NOTICE = "<!-- Written by `python docs/generate.py`. Edit the definitions, not this page. -->"
 

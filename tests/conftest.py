@@ -6,7 +6,7 @@ os.environ.setdefault("LITELOWER_CACHE", os.path.join(tempfile.gettempdir(), "li
 
 
 def pytest_configure():
-    from litelower_lowering.backends.jit.program import Image
-    from litelower_lowering.backends.jit.verifier import Verifier
+    from litelower_lowering.backends.jit.passes.verifier import Verifier
+    from litelower_lowering.backends.jit.runtime.image import Image
 
     Image.verifier = Verifier

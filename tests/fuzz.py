@@ -14,7 +14,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["litelower_models", "litelower_lowering"]):
-    from litelower_lowering.definition import operators
+    from litelower_lowering.ir.definition import operators
     from support import fuzzing
 
     operators()

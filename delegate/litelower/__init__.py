@@ -6,25 +6,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from litelower.benchmarking import bench as bench
-    from litelower.benchmarking.profiling import profile as profile
-    from litelower.comparison import compare as compare
-    from litelower.converter import convert as convert
-    from litelower.inputs import random_inputs as random_inputs
     from litelower.interpreter import Interpreter as Interpreter
     from litelower.interpreter import OpResolverType as OpResolverType
     from litelower.interpreter import load_delegate as load_delegate
     from litelower.loading import LoadedModel as LoadedModel
     from litelower.loading import load as load
-    from litelower.media.samples import Preprocessing as Preprocessing
+    from litelower.planning.report import Report as Report
+    from litelower.planning.report import inspect as inspect
     from litelower.plugin import Delegate as Delegate
-    from litelower.regression import regress as regress
-    from litelower.regression.baseline import check_baseline as check_baseline
     from litelower.render.dot import to_dot as to_dot
     from litelower.render.html import to_html as to_html
-    from litelower.report import Report as Report
-    from litelower.report import inspect as inspect
-    from litelower.running import run_files as run_files
+    from litelower.runtime.random_inputs import random_inputs as random_inputs
+    from litelower.tools.bench import bench as bench
+    from litelower.tools.bench.profiling import profile as profile
+    from litelower.tools.compare import compare as compare
+    from litelower.tools.convert import convert as convert
+    from litelower.tools.media.samples import Preprocessing as Preprocessing
+    from litelower.tools.regress import regress as regress
+    from litelower.tools.regress.baseline import check_baseline as check_baseline
+    from litelower.tools.run_files import run_files as run_files
     from litelower_models.builder import Builder as Builder
     from litelower_models.diagnostics import Diagnostic as Diagnostic
     from litelower_models.diagnostics import ModelError as ModelError
@@ -38,19 +38,19 @@ _HOMES = {
     "LoadedModel": "litelower.loading",
     "ModelError": "litelower_models.diagnostics",
     "OpResolverType": "litelower.interpreter",
-    "Preprocessing": "litelower.media.samples",
-    "Report": "litelower.report",
-    "compare": "litelower.comparison",
-    "check_baseline": "litelower.regression.baseline",
-    "convert": "litelower.converter",
-    "bench": "litelower.benchmarking",
-    "profile": "litelower.benchmarking.profiling",
-    "inspect": "litelower.report",
+    "Preprocessing": "litelower.tools.media.samples",
+    "Report": "litelower.planning.report",
+    "compare": "litelower.tools.compare",
+    "check_baseline": "litelower.tools.regress.baseline",
+    "convert": "litelower.tools.convert",
+    "bench": "litelower.tools.bench",
+    "profile": "litelower.tools.bench.profiling",
+    "inspect": "litelower.planning.report",
     "load": "litelower.loading",
     "load_delegate": "litelower.interpreter",
-    "random_inputs": "litelower.inputs",
-    "regress": "litelower.regression",
-    "run_files": "litelower.running",
+    "random_inputs": "litelower.runtime.random_inputs",
+    "regress": "litelower.tools.regress",
+    "run_files": "litelower.tools.run_files",
     "to_dot": "litelower.render.dot",
     "to_html": "litelower.render.html",
 }

@@ -16,19 +16,19 @@ from ai_edge_litert.interpreter import OpResolverType, load_delegate
 from ai_edge_litert.metrics_portable import TFLiteMetrics
 from numpy.typing import ArrayLike
 
-from litelower.allocation import Allocation, SizedModel, Views, reader
-from litelower.arguments import conform, in_litert_words
-from litelower.ordering import default_order
-from litelower.plan import Plan, check_signature_names
+from litelower.planning.plan import Plan, check_signature_names
+from litelower.planning.report import Report, describe
 from litelower.plugin import Delegate, TrailingDelegate
-from litelower.report import Report, describe
-from litelower.tensor_details import node_details, tensor_details
+from litelower.runtime.allocation import Allocation, SizedModel, Views, reader
+from litelower.runtime.arguments import conform, in_litert_words
+from litelower.runtime.tensor_details import node_details, tensor_details
+from litelower.runtime.trial import default_order
+from litelower_lowering.ir.values import declare
 from litelower_lowering.litert import stock
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.values import declare
 from litelower_models.diagnostics import Fault, ModelError, brackets
+from litelower_models.format.reader import read_model
 from litelower_models.graph import Array, Model, Shape
-from litelower_models.reader import read_model
 
 __all__ = [
     "Interpreter",

@@ -12,9 +12,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from litelower.arguments import conform
-from litelower.executor import Executor
-from litelower.plan import (
+from litelower.planning.plan import (
     InputShapes,
     Plan,
     Resizes,
@@ -22,14 +20,16 @@ from litelower.plan import (
     input_names,
     resolve_shapes,
 )
-from litelower.report import Report, describe
-from litelower_lowering.backends.base import BufferedRunner
+from litelower.planning.report import Report, describe
+from litelower.runtime.arguments import conform
+from litelower.runtime.executor import Executor
+from litelower_lowering.execution.programs import BufferedRunner
+from litelower_lowering.ir.values import Value
 from litelower_lowering.runtime import Runner, Runtime
-from litelower_lowering.values import Value
 from litelower_models.diagnostics import ModelError
+from litelower_models.format.reader import ModelSource, read_model
+from litelower_models.format.writer import write_model
 from litelower_models.graph import Array, Signature
-from litelower_models.reader import ModelSource, read_model
-from litelower_models.writer import write_model
 
 # One caller's way through the model. It has its own scratch memory, and checks its arguments.
 _Call = Callable[..., list[Array]]

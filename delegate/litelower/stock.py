@@ -6,17 +6,17 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
-from litelower.partitioner import find_successors, schedule
-from litelower.plan import Plan
-from litelower_lowering.backends.xnnpack import rules
-from litelower_lowering.backends.xnnpack.hazards import hazard, misreading
-from litelower_lowering.backends.xnnpack.weights import Producers
-from litelower_lowering.export import Spec
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value, declare
+from litelower.planning.partitioner import find_successors, schedule
+from litelower.planning.plan import Plan
+from litelower_lowering.analysis.export import Spec
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value, declare
+from litelower_lowering.targets.xnnpack import rules
+from litelower_lowering.targets.xnnpack.hazards import hazard, misreading
+from litelower_lowering.targets.xnnpack.weights import Producers
 from litelower_models.diagnostics import Fault, ModelError
+from litelower_models.format.reader import ModelSource, read_model
 from litelower_models.graph import ABSENT, Model, Node
-from litelower_models.reader import ModelSource, read_model
 
 _ILL_FORMED = "it is ill-formed, so stock LiteRT may refuse the model, crash or run it anyway"
 _STALE_SHAPE = "its target is known only at run time, and later nodes may keep stale sizes or fail"
@@ -52,7 +52,7 @@ def predict_stock(model: ModelSource, *, try_convert: bool = True) -> StockRepor
     report = _predict(parsed)
     if not try_convert:
         return report
-    from litelower_lowering.conversion import rewrite_model
+    from litelower_lowering.rewrite import rewrite_model
 
     try:
         converted = rewrite_model(parsed).model

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from litelower_models.format.storage import dtype_of
 from litelower_models.graph import Array
-from litelower_models.storage import dtype_of
 
 if TYPE_CHECKING:
-    from litelower_lowering.steps import Graph
-    from litelower_lowering.values import Value
-    from litelower_lowering.variables import Variable
+    from litelower_lowering.ir.steps import Graph
+    from litelower_lowering.ir.values import Value
+    from litelower_lowering.ir.variables import Variable
 
 # Runs a subgraph or a partition. Its results stay valid only until it is called again.
 Runner = Callable[..., Sequence[Array]]

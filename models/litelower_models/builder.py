@@ -9,7 +9,8 @@ import numpy as np
 from flatbuffers import flexbuffers
 from numpy.typing import ArrayLike
 
-from litelower_models import schema, storage
+from litelower_models.format import schema, storage
+from litelower_models.format.writer import write_model
 from litelower_models.graph import (
     ABSENT,
     Model,
@@ -20,7 +21,6 @@ from litelower_models.graph import (
     Subgraph,
     Tensor,
 )
-from litelower_models.writer import write_model
 
 
 class Builder:

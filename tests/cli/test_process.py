@@ -29,14 +29,14 @@ def test_help_imports_nothing_heavy():
 def test_inspect_compiles_nothing_and_loads_no_interpreter(demo, monkeypatch):
     monkeypatch.setenv("LITELOWER_CACHE", str(demo / "kernels"))
     modules = imported_by("inspect", "digits.tflite")
-    assert "litelower_lowering.analysis" in modules
+    assert "litelower_lowering.analysis.walk" in modules
     assert not modules & {"ai_edge_litert.interpreter", "PIL", "jinja2"}
     assert not list(demo.glob("kernels/*"))
 
 
 def test_run_on_one_input_loads_no_compiler(demo):
     modules = imported_by("run", "digits.tflite")
-    assert "litelower_lowering.analysis" in modules
+    assert "litelower_lowering.analysis.walk" in modules
     assert "llvmlite.binding" not in modules
 
 

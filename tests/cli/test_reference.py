@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from litelower_lowering.definition import operators
+from litelower_lowering.ir.definition import operators
 from support.cli import litelower
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from litelower import Builder, running
+from litelower import Builder
+from litelower.tools import run_files as running
 from litelower_models import sample
 from support import corpus
 from support.cli import litelower

@@ -6,8 +6,8 @@ import os
 import numpy as np
 
 from litelower import Builder
-from litelower_lowering import limits
-from litelower_models.writer import model_pieces
+from litelower_lowering.ir import limits
+from litelower_models.format.writer import model_pieces
 
 WIDTH = 2048  # of a dense layer, whose float32 weights take 16 MiB
 

@@ -3,14 +3,13 @@
 import signal
 import struct
 from contextlib import contextmanager
-from importlib.util import find_spec
 
 import litelower
-from litelower.plan import Plan
-from litelower_lowering.memory import check_planned_memory
-from litelower_models.reader import read_model
+from litelower.planning.plan import Plan
+from litelower_lowering.analysis.memory import check_planned_memory
+from litelower_models.format.reader import read_model
 
-BACKENDS = [name for name in ("numpy", "jit") if find_spec(f"litelower_lowering.backends.{name}")]
+BACKENDS = ["numpy", "jit"]
 LARGEST_RUN_BYTES = 2**22
 NOTABLE_WORDS = [*range(-2, 9), 16, 17, 127, 128, 255, 256, 2**15, 2**16, 2**31 - 1, -(2**31)]
 NOTABLE_WORDS += struct.unpack(

@@ -15,9 +15,12 @@ import numpy as np
 import pytest
 from llvmlite import binding
 
-from litelower_lowering.backends.base import BufferedRunner
-from litelower_lowering.backends.jit import compiler, native, program, schedule, targets
-from litelower_lowering.backends.jit.views import Buffer
+from litelower_lowering.backends.jit import targets
+from litelower_lowering.backends.jit.ir.views import Buffer
+from litelower_lowering.backends.jit.passes import schedule
+from litelower_lowering.backends.jit.passes.table import MAILBOXES
+from litelower_lowering.backends.jit.runtime import compiler, native, program
+from litelower_lowering.execution.programs import BufferedRunner
 
 binding.initialize_all_targets()  # the product loads only the host's
 binding.initialize_all_asmprinters()
@@ -166,7 +169,7 @@ class EmulatedProgram:
     def instantiate(self):
         table, start = self.image.schedule, self.symbols["memory"]
         memory = self.image.allocate(table)
-        memory[native.MAILBOXES] = np.zeros(4096, np.uint8)
+        memory[MAILBOXES] = np.zeros(4096, np.uint8)
         offsets, size = {}, table.offsets.nbytes
         for key, array in memory.items():
             offsets[key] = size = -(-size // 64) * 64

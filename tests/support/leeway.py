@@ -11,12 +11,12 @@ from functools import cached_property
 import numpy as np
 
 from litelower import Builder
-from litelower.float_twin import float_twin, is_dynamic_range
-from litelower.tolerances import LARGEST_TOLERANCE, NODE_STEPS, NODE_TOLERANCE
-from litelower_lowering.entries import analyse
+from litelower.tools.float_twin import float_twin, is_dynamic_range
+from litelower.tools.tolerances import LARGEST_TOLERANCE, NODE_STEPS, NODE_TOLERANCE
+from litelower_lowering.analysis.entries import analyse
+from litelower_models.format.schema import make_options
+from litelower_models.format.writer import write_model
 from litelower_models.graph import Model, Node
-from litelower_models.schema import make_options
-from litelower_models.writer import write_model
 from support import oracle
 
 # Each element of their output is one of their inputs'.

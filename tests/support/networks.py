@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 import litelower
+from litelower_models.format.writer import write_model
 from litelower_models.graph import Model
-from litelower_models.writer import write_model
 from support import oracle
 
 

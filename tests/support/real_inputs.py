@@ -7,9 +7,9 @@ import numpy as np
 from PIL import Image
 
 import litelower
-from litelower_lowering.entries import analyse
-from litelower_lowering.ops.fixed_point import quantize
-from litelower_models.reader import read_model
+from litelower_lowering.analysis.entries import analyse
+from litelower_lowering.ops.quant.fixed_point import quantize
+from litelower_models.format.reader import read_model
 from support import corpus
 
 # Its declared input is one pixel.

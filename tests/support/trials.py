@@ -6,7 +6,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 import litelower
-from litelower_models.writer import write_model
+from litelower_models.format.writer import write_model
 from support import jit, oracle
 from support.leeway import Leeway
 from support.whole_graphs import random_graph

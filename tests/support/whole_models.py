@@ -6,10 +6,10 @@ from functools import lru_cache
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
-from litelower_models import storage
-from litelower_models.reader import read_model
-from litelower_models.schema import make_options
-from litelower_models.writer import write_model
+from litelower_models.format import storage
+from litelower_models.format.reader import read_model
+from litelower_models.format.schema import make_options
+from litelower_models.format.writer import write_model
 from support import corpus, oracle, real_inputs
 
 UNRUNNABLE = ("examples_planestrike_flex_ops", "tflm_audio_preprocessor_custom")

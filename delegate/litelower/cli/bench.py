@@ -45,8 +45,8 @@ def bench(
 
     import litelower
     from litelower.cli.output import deliver, json_text, progress, rendered
+    from litelower.planning.report import FORMAT_VERSION
     from litelower.render.timings import bench_text, profile_text
-    from litelower.report import FORMAT_VERSION
 
     if format is BenchFormat.html and not profile:
         fail("--format html shows a profile; add --profile")

@@ -50,9 +50,9 @@ def compare(
     format: options.FormatOption = options.Format.text,
 ) -> None:
     """Find the first node where two back ends or models differ."""
-    from litelower import comparison
     from litelower.cli.output import progress, remark, show, show_json
     from litelower.render.comparison import comparison_text
+    from litelower.tools import compare as comparison
 
     models = [model] if other is None else [model, other]
     with progress("comparing") as update:

@@ -56,9 +56,9 @@ def convert(
     format: options.FormatOption = options.Format.text,
 ) -> None:
     """Write a checked .tflite file from Keras, a SavedModel or .tflite."""
-    from litelower import converter
     from litelower.cli.output import remark, show, show_json
     from litelower.render.conversion import conversion_text
+    from litelower.tools import convert as converter
 
     result = converter.convert(
         source,

@@ -23,7 +23,7 @@ def demo(
     from litelower.cli.output import remark, show
     from litelower.render.terminal import diagnostic_text, indented, table
     from litelower.render.text import to_text
-    from litelower.running import backends_for
+    from litelower.tools.run_files import backends_for
     from litelower_models import sample
 
     def step(title: str) -> None:

@@ -19,9 +19,9 @@ def explain(
     import difflib
     import re
 
-    from litelower.catalogue import diagnostic_codes
     from litelower.cli.output import show, show_json
     from litelower.render.terminal import diagnostic_text
+    from litelower.tools.catalogue import diagnostic_codes
 
     codes = diagnostic_codes()
     # People paste the whole of "error[reshape-target]:".

@@ -80,9 +80,9 @@ def _inspect_stock(model: Path, strict: bool, format: ReportFormat, output: Path
 
     import litelower
     from litelower.cli.output import deliver, json_text, rendered
-    from litelower.report import FORMAT_VERSION
+    from litelower.planning.report import FORMAT_VERSION
+    from litelower.render.stock import render_stock
     from litelower.stock import predict_stock
-    from litelower.stock_text import render_stock
 
     prediction = predict_stock(model)
     if format is ReportFormat.json:

@@ -17,10 +17,10 @@ def ops(
     """List the operators and the back ends that can take each."""
     from dataclasses import asdict
 
-    from litelower.catalogue import operator_entries
     from litelower.cli.output import remark, show, show_json
-    from litelower.placement import BACKEND_NAMES
+    from litelower.planning.placement import BACKEND_NAMES
     from litelower.render.terminal import table
+    from litelower.tools.catalogue import operator_entries
 
     entries = [entry for entry in operator_entries() if pattern.lower() in entry.op.lower()]
     if not entries:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from litelower.media.samples import Preprocessing
-    from litelower.plan import InputShapes
+    from litelower.planning.plan import InputShapes
+    from litelower.tools.media.samples import Preprocessing
 
 
 class Format(StrEnum):
@@ -68,7 +68,7 @@ SampleRateOption = Annotated[
 def parse_preprocessing(
     mean: str | None, std: str | None, bgr: bool, sample_rate: int | None
 ) -> Preprocessing:
-    from litelower.media.samples import Preprocessing
+    from litelower.tools.media.samples import Preprocessing
 
     def numbers(text: str | None, option: str) -> list[float]:
         try:

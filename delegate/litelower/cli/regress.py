@@ -10,8 +10,8 @@ from litelower.cli.errors import FAILED, fail
 from litelower.cli.options import BackendsOption, Format, FormatOption, parse_backends
 
 if TYPE_CHECKING:
-    from litelower.regression import Regression
-    from litelower.regression.baseline import BaselineCheck
+    from litelower.tools.regress import Regression
+    from litelower.tools.regress.baseline import BaselineCheck
 
 
 def regress(
@@ -44,9 +44,9 @@ def regress(
     format: FormatOption = Format.text,
 ) -> None:
     """Corrupt each node's options, one change at a time, and check every variant."""
-    from litelower import regression
     from litelower.cli.output import progress, show_json
-    from litelower.regression.baseline import IllFormedWarning, check_baseline
+    from litelower.tools import regress as regression
+    from litelower.tools.regress.baseline import IllFormedWarning, check_baseline
 
     if update and baseline is None:
         fail("--update needs --baseline FILE")
@@ -84,8 +84,8 @@ def _show_variants(result: "Regression") -> None:
     from collections import Counter
 
     from litelower.cli.output import show
-    from litelower.regression.judge import GOOD_OUTCOMES
     from litelower.render.terminal import counted, table
+    from litelower.tools.regress.judge import GOOD_OUTCOMES
 
     columns = (*GOOD_OUTCOMES, "failed")
     tally = Counter[tuple[str, str]](

@@ -11,7 +11,7 @@ from litelower.cli import options
 from litelower.cli.errors import FAILED, UNUSABLE, fail
 
 if TYPE_CHECKING:
-    from litelower.running import FileResult, FileRun
+    from litelower.tools.run_files import FileResult, FileRun
 
 FORMAT_VERSION = 1
 
@@ -65,7 +65,7 @@ def run(
     """Run a model on pictures, sounds, arrays or random input."""
     from litelower.cli.output import complain, delegation_log, progress, remark, show, show_json
     from litelower.render.results import result_data, result_text
-    from litelower.running import run_files
+    from litelower.tools.run_files import run_files
     from litelower_models.diagnostics import ModelError
 
     if output and output.suffix.lower() not in (".npy", ".npz"):
@@ -120,7 +120,7 @@ def run(
 
 def _save(path: Path, job: FileRun, results: list[FileResult], inputs: list[Path]) -> None:
     """Arrays go by output name, after the file's name where there are several samples."""
-    from litelower.media.arrays import write_arrays
+    from litelower.tools.media.arrays import write_arrays
 
     arrays = {(r.source, name): array for r in results for name, array in r.outputs.items()}
     inputs += [file for files in job.samples.groups for file in files]

@@ -6,17 +6,17 @@ import threading
 import weakref
 from collections.abc import Sequence
 
-from litelower.executor import Executor
-from litelower.plan import Plan, Resizes
+from litelower.planning.plan import Plan, Resizes
+from litelower.planning.report import Report
 from litelower.plugin import c_api
 from litelower.plugin.callbacks import callback
 from litelower.plugin.claims import claimed_nodes, describe_claims
 from litelower.plugin.identity import identify
 from litelower.plugin.kernel import NodeGroup
-from litelower.report import Report
+from litelower.runtime.executor import Executor
+from litelower_models.format.reader import ModelSource, read_model
+from litelower_models.format.writer import write_model
 from litelower_models.graph import Shape
-from litelower_models.reader import ModelSource, read_model
-from litelower_models.writer import write_model
 
 _KERNEL_NAME = b"litelower"  # the host keeps the pointer
 

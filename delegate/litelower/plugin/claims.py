@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from litelower.placement import Placement
-from litelower.plan import Plan
-from litelower.report import NodeReport, PartitionReport, Report, describe
+from litelower.planning.placement import Placement
+from litelower.planning.plan import Plan
+from litelower.planning.report import NodeReport, PartitionReport, Report, describe
+from litelower_lowering.analysis.export import canonical
 from litelower_lowering.backends.base import Refusal
 from litelower_lowering.backends.xnnpack import XnnpackBackend
-from litelower_lowering.backends.xnnpack.hazards import misreading
-from litelower_lowering.backends.xnnpack.rules import RULES
-from litelower_lowering.definition import ANY
-from litelower_lowering.export import canonical
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value
+from litelower_lowering.ir.definition import ANY
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.targets.xnnpack.hazards import misreading
+from litelower_lowering.targets.xnnpack.rules import RULES
 from litelower_models.diagnostics import Code
 
 LEFT_TO_HOST = Code(

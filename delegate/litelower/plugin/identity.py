@@ -10,8 +10,8 @@ from typing import TypeVar
 import numpy as np
 
 from litelower.plugin import c_api
-from litelower_models import schema
-from litelower_models.flatbuffer import Flatbuffer
+from litelower_models.format import schema
+from litelower_models.format.flatbuffer import Flatbuffer
 from litelower_models.graph import Model
 
 _Struct = TypeVar("_Struct", bound=ctypes.Structure)

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from litelower.executor import Executor
 from litelower.plugin import c_api
-from litelower_lowering.backends.base import BufferedRunner
+from litelower.runtime.executor import Executor
+from litelower_lowering.execution.programs import BufferedRunner
+from litelower_lowering.ir.steps import Graph
+from litelower_lowering.ir.values import Value
 from litelower_lowering.runtime import Runner
-from litelower_lowering.steps import Graph
-from litelower_lowering.values import Value
 from litelower_models.diagnostics import brackets
 from litelower_models.graph import Array
 

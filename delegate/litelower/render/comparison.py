@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from rich.console import RenderableType
 from rich.text import Text
 
-from litelower.comparison import Comparison, Divergence
-from litelower.comparison.engines import DESCRIPTIONS
 from litelower.render.terminal import heading, indented, table
 from litelower.render.words import shortened, spans
-from litelower.tolerances import Difference
+from litelower.tools.compare import Comparison, Divergence
+from litelower.tools.compare.engines import DESCRIPTIONS
+from litelower.tools.tolerances import Difference
 from litelower_models.diagnostics import printable
 
 

@@ -8,9 +8,9 @@ from dataclasses import astuple
 from rich.console import RenderableType
 from rich.text import Text
 
-from litelower.converter import Conversion
 from litelower.render.terminal import heading, indented, table
-from litelower_lowering.conversion import Change
+from litelower.tools.convert import Conversion
+from litelower_lowering.rewrite import Change
 from litelower_models.diagnostics import printable
 
 _MEASURES = ("bytes", "nodes", "XNNPACK partitions", "nodes outside XNNPACK")

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from litelower.planning.report import NodeReport, Report, TensorReport
 from litelower.render import words
-from litelower.report import NodeReport, Report, TensorReport
 
 # Seconds for each node or fused group of nodes, which are given as (subgraph, index).
 Profile = Mapping[tuple[tuple[int, int], ...], float]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from litelower.planning.report import Report
 from litelower.render import words
 from litelower.render.diagram import COLOURS, Box, Profile, diagram
-from litelower.report import Report
 from litelower_models.diagnostics import printable
 
 

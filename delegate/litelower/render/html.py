@@ -6,10 +6,10 @@ from collections import Counter
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from litelower.planning.report import Report
 from litelower.render import words
 from litelower.render.diagram import COLOURS, Profile, diagram, node_id, timings
 from litelower.render.layout import lay_out
-from litelower.report import Report
 from litelower_models.diagnostics import printable
 
 

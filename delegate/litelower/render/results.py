@@ -11,12 +11,12 @@ import numpy as np
 from rich.console import RenderableType
 from rich.text import Text
 
-from litelower.media.encoding import to_real
-from litelower.media.ranking import Prediction
 from litelower.render.terminal import indented, table
 from litelower.render.words import shortened
-from litelower.running import FileResult
-from litelower_lowering.values import Value
+from litelower.tools.media.encoding import to_real
+from litelower.tools.media.ranking import Prediction
+from litelower.tools.run_files import FileResult
+from litelower_lowering.ir.values import Value
 from litelower_models.diagnostics import brackets, printable
 from litelower_models.graph import Array
 

@@ -11,9 +11,9 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.padding import Padding
 from rich.text import Text
 
+from litelower.planning.report import NodeReport, Report, TensorReport
 from litelower.render import words
 from litelower.render.terminal import SEVERITY_STYLES, diagnostic_text, heading, indented, table
-from litelower.report import NodeReport, Report, TensorReport
 from litelower_models.diagnostics import Diagnostic, printable
 
 _STYLES = {

@@ -7,11 +7,11 @@ from itertools import groupby
 
 from rich.console import RenderableType
 
-from litelower.benchmarking import Measurement
-from litelower.benchmarking.footprint import STOCK
-from litelower.benchmarking.profiling import ProfileEntry
 from litelower.render import words
 from litelower.render.terminal import table
+from litelower.tools.bench import Measurement
+from litelower.tools.bench.footprint import STOCK
+from litelower.tools.bench.profiling import ProfileEntry
 from litelower_models.diagnostics import printable
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from litelower_models.diagnostics import printable
 
 if TYPE_CHECKING:
-    from litelower.report import NodeReport, Report
+    from litelower.planning.report import NodeReport, Report
 
 
 def counted(count: int, noun: str) -> str:

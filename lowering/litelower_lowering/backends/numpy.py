@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from litelower_lowering.backends.base import Partition
-from litelower_lowering.definition import operators
-from litelower_lowering.evaluation import dynamic_kernel, static_kernel
+from litelower_lowering.analysis.dynamic import dynamic_kernel
+from litelower_lowering.execution.evaluation import static_kernel
+from litelower_lowering.execution.programs import Partition
+from litelower_lowering.execution.tape import Task, record
+from litelower_lowering.ir.definition import operators
+from litelower_lowering.ir.steps import Step
 from litelower_lowering.runtime import Runner, Runtime
-from litelower_lowering.steps import Step
-from litelower_lowering.tape import Task, record
 
 MakeKernel = Callable[[Step, Runtime], Runner]
 

@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from litelower_lowering.backends.base import BufferedRunner, Partition
-from litelower_lowering.evaluation import static_kernel
-from litelower_lowering.export import Spec, export_specs, new_value, reshape
+from litelower_lowering.analysis.export import Spec, export_specs, new_value, reshape
+from litelower_lowering.execution.evaluation import static_kernel
+from litelower_lowering.execution.programs import BufferedRunner, Partition
+from litelower_lowering.execution.tape import Task, record
+from litelower_lowering.ir.steps import Step
 from litelower_lowering.litert.stock import LITERT_ERRORS, Kernels, Session
-from litelower_lowering.ops.contraction import count_operations
+from litelower_lowering.ops.common.contraction import count_operations
 from litelower_lowering.runtime import Runner, Runtime
-from litelower_lowering.steps import Step
-from litelower_lowering.tape import Task, record
+from litelower_models.format.writer import write_model
 from litelower_models.graph import Array
-from litelower_models.writer import write_model
 
 log = logging.getLogger("litelower")
 

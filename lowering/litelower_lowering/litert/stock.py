@@ -16,11 +16,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from litelower_lowering.steps import Step
+from litelower_lowering.ir.steps import Step
 from litelower_models.builder import Builder
 from litelower_models.diagnostics import Code, ModelError
+from litelower_models.format.storage import dtype_of
 from litelower_models.graph import Array
-from litelower_models.storage import dtype_of
 
 HOST_FAILED = Code(
     "host-failed",

@@ -9,8 +9,12 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.definition import FLOAT, QUANTIZED, Operand, operator
-from litelower_lowering.ops.fixed_point import (
+from litelower_lowering.ir.definition import FLOAT, QUANTIZED, Operand, operator
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.fused_activation import stored_limits
+from litelower_lowering.ops.common.operands import finite_option, require_output_quantization
+from litelower_lowering.ops.quant.fixed_point import (
     Multiplier,
     centred,
     clamp,
@@ -20,12 +24,8 @@ from litelower_lowering.ops.fixed_point import (
     scale64,
     store,
 )
-from litelower_lowering.ops.fused_activation import stored_limits
-from litelower_lowering.ops.operands import finite_option, require_output_quantization
-from litelower_lowering.ops.tables import Function, rounded_once, sigmoid_int16, tabulated
+from litelower_lowering.ops.quant.tables import Function, rounded_once, sigmoid_int16, tabulated
 from litelower_lowering.ops.unary import FLOATS, Unary, is_quantized, unary
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value
 from litelower_models.graph import Array
 
 _BYTES = (*FLOAT, "int8", "uint8")

@@ -10,11 +10,18 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.checks import OPERAND_SHAPE, OPTION_VALUE
-from litelower_lowering.definition import FLOAT, QUANTIZED, Kernel, Op, Operand, Result, operator
+from litelower_lowering.ir.definition import FLOAT, QUANTIZED, Kernel, Op, Operand, Result, operator
+from litelower_lowering.ir.steps import Step
 from litelower_lowering.ops.binary import NUMBERS, Binary, Function, pair, refuse_zero
-from litelower_lowering.ops.fixed_functions import reciprocal
-from litelower_lowering.ops.fixed_point import (
+from litelower_lowering.ops.common.checks import OPERAND_SHAPE, OPTION_VALUE
+from litelower_lowering.ops.common.fused_activation import Activation
+from litelower_lowering.ops.common.operands import (
+    output_type,
+    require_quantization,
+    require_type,
+)
+from litelower_lowering.ops.quant.fixed_functions import reciprocal
+from litelower_lowering.ops.quant.fixed_point import (
     Multiplier,
     centred,
     high_mul,
@@ -23,14 +30,7 @@ from litelower_lowering.ops.fixed_point import (
     scale64,
     store,
 )
-from litelower_lowering.ops.fused_activation import Activation
-from litelower_lowering.ops.operands import (
-    output_type,
-    require_quantization,
-    require_type,
-)
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
 from litelower_models.diagnostics import Fault, brackets
 from litelower_models.graph import Array
 

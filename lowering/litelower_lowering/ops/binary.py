@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.definition import (
+from litelower_lowering.ir.definition import (
     FLOAT,
     INDEX,
     QUANTIZED,
@@ -18,12 +18,12 @@ from litelower_lowering.definition import (
     Result,
     operator,
 )
-from litelower_lowering.ops.fixed_point import Multiplier, centred
-from litelower_lowering.ops.fused_activation import Activation
-from litelower_lowering.ops.operands import ARITHMETIC_DOMAIN, broadcast, warn_if_rescaled
-from litelower_lowering.ops.tables import every_value
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ops.common.fused_activation import Activation
+from litelower_lowering.ops.common.operands import ARITHMETIC_DOMAIN, broadcast, warn_if_rescaled
+from litelower_lowering.ops.quant.fixed_point import Multiplier, centred
+from litelower_lowering.ops.quant.tables import every_value
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
 from litelower_models.diagnostics import Fault
 from litelower_models.graph import Array
 

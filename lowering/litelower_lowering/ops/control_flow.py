@@ -11,13 +11,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
-from litelower_lowering import limits
-from litelower_lowering.analysis import SUBGRAPH_CALL
-from litelower_lowering.definition import Kernel, Op, Operand, Result, operator
+from litelower_lowering.analysis.validation import OPERAND_COUNT
+from litelower_lowering.analysis.walk import SUBGRAPH_CALL
+from litelower_lowering.ir import limits
+from litelower_lowering.ir.definition import Kernel, Op, Operand, Result, operator
+from litelower_lowering.ir.steps import Graph, Step
+from litelower_lowering.ir.values import Value
 from litelower_lowering.runtime import Runtime, initialiser_key
-from litelower_lowering.steps import Graph, Step
-from litelower_lowering.validation import OPERAND_COUNT
-from litelower_lowering.values import Value
 from litelower_models.diagnostics import Code, Fault, brackets
 from litelower_models.graph import Array
 

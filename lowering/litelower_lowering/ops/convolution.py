@@ -9,9 +9,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from litelower_lowering.checks import OPERAND_SHAPE
-from litelower_lowering.definition import FLOAT, Operand, Result, operator
-from litelower_lowering.ops.contraction import (
+from litelower_lowering.ir.definition import FLOAT, Operand, Result, operator
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.checks import OPERAND_SHAPE
+from litelower_lowering.ops.common.contraction import (
     BIAS,
     DATA_TYPES,
     WEIGHT_TYPES,
@@ -19,13 +21,11 @@ from litelower_lowering.ops.contraction import (
     Linear,
     require_symmetric,
 )
-from litelower_lowering.ops.dynamic_range import round_rows
-from litelower_lowering.ops.fused_activation import Activation
-from litelower_lowering.ops.window import Tap, Window
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value
-from litelower_models import schema
+from litelower_lowering.ops.common.fused_activation import Activation
+from litelower_lowering.ops.common.window import Tap, Window
+from litelower_lowering.ops.quant.dynamic_range import round_rows
 from litelower_models.diagnostics import Fault, brackets
+from litelower_models.format import schema
 from litelower_models.graph import Array, Shape
 
 _DATA, _FILTER = Operand("input", DATA_TYPES, rank=4), Operand("filter", WEIGHT_TYPES, rank=4)

@@ -9,16 +9,22 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.checks import OPERAND_SHAPE
-from litelower_lowering.definition import FLOAT, Kernel, Op, Operand, Result, at_least, operator
-from litelower_lowering.ops.contraction import BIAS, DATA_TYPES, WEIGHT_TYPES, Contraction, Linear
-from litelower_lowering.ops.dynamic_range import round_rows
-from litelower_lowering.ops.fixed_point import Multiplier, round_away, saturate
-from litelower_lowering.ops.fused_activation import Activation
-from litelower_lowering.ops.operands import QUANTIZATION_IGNORED, broadcast, output_type
+from litelower_lowering.analysis.validation import UNSUPPORTED_TYPE, leave_to_host
+from litelower_lowering.ir.definition import FLOAT, Kernel, Op, Operand, Result, at_least, operator
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ops.common.checks import OPERAND_SHAPE
+from litelower_lowering.ops.common.contraction import (
+    BIAS,
+    DATA_TYPES,
+    WEIGHT_TYPES,
+    Contraction,
+    Linear,
+)
+from litelower_lowering.ops.common.fused_activation import Activation
+from litelower_lowering.ops.common.operands import QUANTIZATION_IGNORED, broadcast, output_type
+from litelower_lowering.ops.quant.dynamic_range import round_rows
+from litelower_lowering.ops.quant.fixed_point import Multiplier, round_away, saturate
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
-from litelower_lowering.validation import UNSUPPORTED_TYPE, leave_to_host
 from litelower_models.diagnostics import Fault
 from litelower_models.graph import Array
 

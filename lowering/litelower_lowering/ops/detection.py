@@ -8,13 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.checks import (
-    OPERAND_VALUE,
-    OPTION_VALUE,
-    expect_shape,
-    single_int,
-)
-from litelower_lowering.definition import (
+from litelower_lowering.ir.definition import (
     FLOAT,
     INDEX,
     Kernel,
@@ -23,14 +17,20 @@ from litelower_lowering.definition import (
     Result,
     operator,
 )
-from litelower_lowering.ops.custom_options import CustomOptions
-from litelower_lowering.ops.fixed_point import (
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.checks import (
+    OPERAND_VALUE,
+    OPTION_VALUE,
+    expect_shape,
+    single_int,
+)
+from litelower_lowering.ops.common.custom_options import CustomOptions
+from litelower_lowering.ops.quant.fixed_point import (
     dequantize,
 )
 from litelower_lowering.ops.searching import descending_order
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value
 from litelower_models.diagnostics import Fault, brackets
 from litelower_models.graph import Array
 

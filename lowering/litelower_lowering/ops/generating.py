@@ -9,7 +9,18 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.checks import (
+from litelower_lowering.ir.definition import (
+    FLOAT,
+    INDEX,
+    Kernel,
+    Op,
+    Operand,
+    Result,
+    at_least,
+    operator,
+)
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ops.common.checks import (
     OPERAND_VALUE,
     bad_value,
     expect_same_quantization,
@@ -20,19 +31,8 @@ from litelower_lowering.checks import (
     shape_in,
     single_int,
 )
-from litelower_lowering.definition import (
-    FLOAT,
-    INDEX,
-    Kernel,
-    Op,
-    Operand,
-    Result,
-    at_least,
-    operator,
-)
-from litelower_lowering.ops.moving import stored_zero
+from litelower_lowering.ops.common.moving import stored_zero
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
 from litelower_models.diagnostics import Fault, brackets
 from litelower_models.graph import Array, Shape
 

@@ -9,7 +9,19 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.checks import (
+from litelower_lowering.ir.definition import (
+    INDEX,
+    MOVABLE,
+    Kernel,
+    Op,
+    Operand,
+    Result,
+    at_least,
+    operator,
+)
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.checks import (
     OPERAND_SHAPE,
     OPTION_VALUE,
     bad_value,
@@ -20,20 +32,8 @@ from litelower_lowering.checks import (
     shape_in,
     with_size,
 )
-from litelower_lowering.definition import (
-    INDEX,
-    MOVABLE,
-    Kernel,
-    Op,
-    Operand,
-    Result,
-    at_least,
-    operator,
-)
-from litelower_lowering.ops.moving import moved
+from litelower_lowering.ops.common.moving import moved
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value
 from litelower_models.diagnostics import Fault, brackets
 from litelower_models.graph import Array, Shape
 

@@ -9,7 +9,18 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.checks import (
+from litelower_lowering.ir.definition import (
+    INDEX,
+    MOVABLE,
+    Kernel,
+    Op,
+    Operand,
+    Result,
+    operator,
+)
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.checks import (
     OPERAND_SHAPE,
     OPTION_VALUE,
     bad_value,
@@ -20,22 +31,11 @@ from litelower_lowering.checks import (
     single_int,
     with_size,
 )
-from litelower_lowering.definition import (
-    INDEX,
-    MOVABLE,
-    Kernel,
-    Op,
-    Operand,
-    Result,
-    operator,
-)
-from litelower_lowering.ops.fixed_point import (
+from litelower_lowering.ops.quant.fixed_point import (
     round_away,
     store,
 )
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value
 from litelower_models.diagnostics import Fault, brackets
 from litelower_models.graph import Array, Shape
 

@@ -9,7 +9,18 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.checks import (
+from litelower_lowering.ir.definition import (
+    INDEX,
+    MOVABLE,
+    Kernel,
+    Op,
+    Operand,
+    Result,
+    operator,
+)
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.checks import (
     OPERAND_VALUE,
     OPTION_VALUE,
     bad_value,
@@ -20,16 +31,7 @@ from litelower_lowering.checks import (
     resolve_axis,
     shape_in,
 )
-from litelower_lowering.definition import (
-    INDEX,
-    MOVABLE,
-    Kernel,
-    Op,
-    Operand,
-    Result,
-    operator,
-)
-from litelower_lowering.ops.moving import moved, stored_zero
+from litelower_lowering.ops.common.moving import moved, stored_zero
 from litelower_lowering.ops.padding import (
     Widths,
     interior,
@@ -39,8 +41,6 @@ from litelower_lowering.ops.padding import (
 )
 from litelower_lowering.ops.slicing import Slice
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value
 from litelower_models.diagnostics import Fault, brackets
 from litelower_models.graph import Array, Shape
 

@@ -8,8 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.checks import OPTION_VALUE
-from litelower_lowering.definition import (
+from litelower_lowering.ir.definition import (
     FLOAT,
     QUANTIZED,
     Kernel,
@@ -19,13 +18,25 @@ from litelower_lowering.definition import (
     at_least,
     operator,
 )
-from litelower_lowering.ops.fixed_functions import (
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ops.common.checks import OPTION_VALUE
+from litelower_lowering.ops.common.fused_activation import Activation
+from litelower_lowering.ops.common.operands import (
+    counts_in,
+    finite_option,
+    output_type,
+    require_output_quantization,
+    require_quantization,
+)
+from litelower_lowering.ops.common.window import Window
+from litelower_lowering.ops.pooling import slide
+from litelower_lowering.ops.quant.fixed_functions import (
     exp_of_negative,
     inverse_sqrt,
     log_of_sum,
     reciprocal,
 )
-from litelower_lowering.ops.fixed_point import (
+from litelower_lowering.ops.quant.fixed_point import (
     Multiplier,
     centred,
     clamp,
@@ -40,19 +51,8 @@ from litelower_lowering.ops.fixed_point import (
     store,
     wide,
 )
-from litelower_lowering.ops.fused_activation import Activation
-from litelower_lowering.ops.operands import (
-    counts_in,
-    finite_option,
-    output_type,
-    require_output_quantization,
-    require_quantization,
-)
-from litelower_lowering.ops.pooling import slide
-from litelower_lowering.ops.tables import interpolate, knots
-from litelower_lowering.ops.window import Window
+from litelower_lowering.ops.quant.tables import interpolate, knots
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
 from litelower_models.diagnostics import Fault
 from litelower_models.graph import Array
 

@@ -8,14 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from litelower_lowering.checks import (
-    bad_value,
-    expect_same_quantization,
-    expect_shape,
-    expect_single,
-    ints_from,
-)
-from litelower_lowering.definition import (
+from litelower_lowering.ir.definition import (
     INDEX,
     Kernel,
     Op,
@@ -23,12 +16,19 @@ from litelower_lowering.definition import (
     Result,
     operator,
 )
-from litelower_lowering.ops.moving import moved, stored_zero
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.checks import (
+    bad_value,
+    expect_same_quantization,
+    expect_shape,
+    expect_single,
+    ints_from,
+)
+from litelower_lowering.ops.common.moving import moved, stored_zero
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value
-from litelower_models import schema
 from litelower_models.diagnostics import brackets
+from litelower_models.format import schema
 from litelower_models.graph import Array, Shape
 
 Widths = tuple[tuple[int, int], ...]  # before and after, for each axis

@@ -9,14 +9,14 @@ from typing import Literal, Self
 
 import numpy as np
 
-from litelower_lowering.definition import FLOAT, QUANTIZED, Kernel, Op, Operand, Result, operator
-from litelower_lowering.ops.custom_options import CUSTOM_OPTIONS, CustomOptions
-from litelower_lowering.ops.fixed_point import clamp, integer_range
-from litelower_lowering.ops.fused_activation import Activation
-from litelower_lowering.ops.operands import warn_if_rescaled
-from litelower_lowering.ops.window import Window
+from litelower_lowering.ir.definition import FLOAT, QUANTIZED, Kernel, Op, Operand, Result, operator
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ops.common.custom_options import CUSTOM_OPTIONS, CustomOptions
+from litelower_lowering.ops.common.fused_activation import Activation
+from litelower_lowering.ops.common.operands import warn_if_rescaled
+from litelower_lowering.ops.common.window import Window
+from litelower_lowering.ops.quant.fixed_point import clamp, integer_range
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
 from litelower_models.diagnostics import Fault, brackets
 from litelower_models.graph import Array, Shape
 

@@ -10,16 +10,7 @@ from typing import Any, Literal, Self, cast
 
 import numpy as np
 
-from litelower_lowering.checks import (
-    bad_value,
-    check_indices,
-    expect_same_quantization,
-    expect_shape,
-    expect_single,
-    resolve_axis,
-    single_int,
-)
-from litelower_lowering.definition import (
+from litelower_lowering.ir.definition import (
     FLOAT,
     INDEX,
     QUANTIZED,
@@ -30,7 +21,18 @@ from litelower_lowering.definition import (
     at_least,
     operator,
 )
-from litelower_lowering.ops.fixed_point import (
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.checks import (
+    bad_value,
+    check_indices,
+    expect_same_quantization,
+    expect_shape,
+    expect_single,
+    resolve_axis,
+    single_int,
+)
+from litelower_lowering.ops.quant.fixed_point import (
     Multiplier,
     centred,
     quantize,
@@ -41,8 +43,6 @@ from litelower_lowering.ops.fixed_point import (
     wide,
 )
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value
 from litelower_models.diagnostics import brackets
 from litelower_models.graph import Array
 

@@ -10,13 +10,27 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.checks import OPERAND_SHAPE, OPTION_VALUE, resolve_axis, single_int
-from litelower_lowering.definition import ANY, INDEX, MOVABLE, Kernel, Op, Operand, Result, operator
-from litelower_lowering.ops.moving import moved
+from litelower_lowering.analysis.validation import OPERAND_RANK, OPTIONS_TABLE
+from litelower_lowering.ir.definition import (
+    ANY,
+    INDEX,
+    MOVABLE,
+    Kernel,
+    Op,
+    Operand,
+    Result,
+    operator,
+)
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.checks import (
+    OPERAND_SHAPE,
+    OPTION_VALUE,
+    resolve_axis,
+    single_int,
+)
+from litelower_lowering.ops.common.moving import moved
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
-from litelower_lowering.validation import OPERAND_RANK, OPTIONS_TABLE
-from litelower_lowering.values import Value
 from litelower_models.diagnostics import Code, Fault, brackets
 from litelower_models.graph import Array, Shape
 

@@ -8,13 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from litelower_lowering.checks import (
-    OPERAND_SHAPE,
-    OPTION_VALUE,
-    expect_shape,
-    ints_from,
-)
-from litelower_lowering.definition import (
+from litelower_lowering.ir.definition import (
     ANY,
     FLOAT,
     INDEX,
@@ -25,12 +19,18 @@ from litelower_lowering.definition import (
     Result,
     operator,
 )
-from litelower_lowering.ops.fixed_point import (
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ops.common.checks import (
+    OPERAND_SHAPE,
+    OPTION_VALUE,
+    expect_shape,
+    ints_from,
+)
+from litelower_lowering.ops.common.moving import moved
+from litelower_lowering.ops.quant.fixed_point import (
     round_away,
 )
-from litelower_lowering.ops.moving import moved
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
 from litelower_models.diagnostics import Fault
 from litelower_models.graph import Array, Shape
 

@@ -8,12 +8,12 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.analysis import is_declared
-from litelower_lowering.definition import Kernel, Op, Operand, Result, operator
+from litelower_lowering.analysis.walk import is_declared
+from litelower_lowering.ir.definition import Kernel, Op, Operand, Result, operator
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.ir.variables import Access, Variable, resource_key
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value
-from litelower_lowering.variables import Variable, resource_key
 from litelower_models.diagnostics import Code, Fault
 from litelower_models.graph import Array
 
@@ -54,10 +54,8 @@ class VarHandle(Op):
 
 
 @dataclass(frozen=True)
-class VariableAccess(Op):
+class VariableAccess(Access, Op):
     """Unless the variable `is_initialised`, a read checks `Runtime.is_set`, and a write sets it."""
-
-    variable: Variable | None  # None where the handle is chosen at run time
 
     @classmethod
     def _of(cls, step: Step, content: Value, *, is_sized: bool) -> Self:
@@ -116,6 +114,8 @@ class ReadVariable(VariableAccess):
 )
 @dataclass(frozen=True)
 class AssignVariable(VariableAccess):
+    is_write = True
+
     @classmethod
     def parse(cls, step: Step) -> Self:
         return cls._of(step, step.input(1), is_sized=not step.input(1).dynamic)

@@ -10,16 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.checks import (
-    OPERAND_SHAPE,
-    OPTION_VALUE,
-    bad_value,
-    index_type,
-    resolve_axis,
-    single_int,
-    with_size,
-)
-from litelower_lowering.definition import (
+from litelower_lowering.ir.definition import (
     ANY,
     FLOAT,
     INDEX,
@@ -30,8 +21,17 @@ from litelower_lowering.definition import (
     at_least,
     operator,
 )
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ops.common.checks import (
+    OPERAND_SHAPE,
+    OPTION_VALUE,
+    bad_value,
+    index_type,
+    resolve_axis,
+    single_int,
+    with_size,
+)
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
 from litelower_models.diagnostics import Fault, brackets
 from litelower_models.graph import Array
 

@@ -8,11 +8,11 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.checks import OPERAND_SHAPE
-from litelower_lowering.definition import Kernel, Op, Operand, Result, operator
-from litelower_lowering.ops.operands import broadcast, warn_if_rescaled
+from litelower_lowering.ir.definition import Kernel, Op, Operand, Result, operator
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ops.common.checks import OPERAND_SHAPE
+from litelower_lowering.ops.common.operands import broadcast, warn_if_rescaled
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
 from litelower_models.diagnostics import Fault, brackets
 from litelower_models.graph import Shape
 

@@ -9,15 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from litelower_lowering.checks import (
-    INDEX_RANGE,
-    OPERAND_SHAPE,
-    OPTION_VALUE,
-    bad_value,
-    expect_shape,
-    ints_from,
-)
-from litelower_lowering.definition import (
+from litelower_lowering.ir.definition import (
     INDEX,
     MOVABLE,
     Kernel,
@@ -26,10 +18,18 @@ from litelower_lowering.definition import (
     Result,
     operator,
 )
-from litelower_lowering.ops.moving import moved
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.checks import (
+    INDEX_RANGE,
+    OPERAND_SHAPE,
+    OPTION_VALUE,
+    bad_value,
+    expect_shape,
+    ints_from,
+)
+from litelower_lowering.ops.common.moving import moved
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value
 from litelower_models.diagnostics import Fault, brackets
 from litelower_models.graph import Array, Shape
 

@@ -8,12 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.checks import (
-    bad_value,
-    expect_shape,
-    ints_from,
-)
-from litelower_lowering.definition import (
+from litelower_lowering.ir.definition import (
     FLOAT,
     INDEX,
     Kernel,
@@ -23,8 +18,13 @@ from litelower_lowering.definition import (
     at_least,
     operator,
 )
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ops.common.checks import (
+    bad_value,
+    expect_shape,
+    ints_from,
+)
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
 from litelower_models.graph import Array
 
 

@@ -9,18 +9,24 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.definition import FLOAT, INDEX, Kernel, Op, Operand, Result, operator
-from litelower_lowering.ops.fixed_functions import inverse_sqrt
-from litelower_lowering.ops.fixed_point import Multiplier, centred, dequantize, scale64, store
-from litelower_lowering.ops.operands import (
+from litelower_lowering.ir.definition import FLOAT, INDEX, Kernel, Op, Operand, Result, operator
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.operands import (
     ARITHMETIC_DOMAIN,
     require_quantization,
     warn_if_rescaled,
 )
-from litelower_lowering.ops.tables import Function, every_value, look_up, rounded_once, tabulated
+from litelower_lowering.ops.quant.fixed_functions import inverse_sqrt
+from litelower_lowering.ops.quant.fixed_point import Multiplier, centred, dequantize, scale64, store
+from litelower_lowering.ops.quant.tables import (
+    Function,
+    every_value,
+    look_up,
+    rounded_once,
+    tabulated,
+)
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value
 from litelower_models.diagnostics import Fault
 from litelower_models.graph import Array
 

@@ -8,7 +8,7 @@ from flatbuffers import flexbuffers
 
 import litelower
 from litelower import custom
-from litelower_lowering.definition import operators
+from litelower_lowering.ir.definition import operators
 from support.faults import fault
 
 INT8 = {"type": "int8", "scale": 0.5}

@@ -26,7 +26,7 @@ def batch_is_summed_over(b):
 @fault("tensorflow-failed", node=None)
 def tensorflow_crashes(b):
     with (
-        mock.patch("litelower.converter.job.find_spec"),
+        mock.patch("litelower.tools.convert.job.find_spec"),
         mock.patch.object(Path, "exists"),
         mock.patch("subprocess.run", return_value=CompletedProcess([], -11, b"", b"")),
     ):

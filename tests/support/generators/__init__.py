@@ -20,7 +20,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from litelower import Builder
-from litelower_models import storage
+from litelower_models.format import storage
 from support.oracle import FLOAT_TOLERANCE, run_litert
 
 GENERATORS = defaultdict(list)

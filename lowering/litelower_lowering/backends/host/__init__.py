@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from litelower_lowering.backends.base import Partition, Program
+from litelower_lowering.analysis.export import canonical
 from litelower_lowering.backends.host import tables
 from litelower_lowering.backends.host.foreign import NO_KERNEL, foreign_runner, why_not_runnable
 from litelower_lowering.backends.host.trust import is_trusted
-from litelower_lowering.export import canonical
+from litelower_lowering.execution.programs import Partition, Program
+from litelower_lowering.execution.tape import Task, record
+from litelower_lowering.ir.steps import Step
 from litelower_lowering.litert.nested import Lowered, NestedProgram
 from litelower_lowering.runtime import Runner, Runtime
-from litelower_lowering.steps import Step
-from litelower_lowering.tape import Task, record
 
 __all__ = ["ForeignBackend", "HostBackend", "is_trusted"]
 

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from litelower_lowering.analysis.export import canonical, export_specs
 from litelower_lowering.backends.host import tables
 from litelower_lowering.backends.host.probe import Probe, try_models
 from litelower_lowering.backends.host.trust import CUSTOM_KERNELS
-from litelower_lowering.boundary import inputs_of
-from litelower_lowering.export import canonical, export_specs
+from litelower_lowering.execution.tape import Task
+from litelower_lowering.ir.boundary import inputs_of
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
 from litelower_lowering.litert.stock import LITERT_ERRORS, Kernels, Session, host_failure
-from litelower_lowering.steps import Step
-from litelower_lowering.tape import Task
-from litelower_lowering.values import Value
 from litelower_models.diagnostics import Code, ModelError, brackets
+from litelower_models.format.writer import write_model
 from litelower_models.graph import Array, Model
-from litelower_models.writer import write_model
 
 NO_KERNEL = Code(
     "no-kernel",

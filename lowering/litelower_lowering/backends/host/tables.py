@@ -10,13 +10,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from litelower_lowering.ir.steps import Step
 from litelower_lowering.litert.stock import LITERT_ERRORS, Session, host_failure
 from litelower_lowering.runtime import Runner, Runtime
-from litelower_lowering.steps import Step
 from litelower_models.builder import Builder
 from litelower_models.diagnostics import brackets
+from litelower_models.format.schema import TYPE_CODES, make_options
 from litelower_models.graph import Array
-from litelower_models.schema import TYPE_CODES, make_options
 
 _MAPPINGS = (("string", "int64"), ("int64", "string"))
 # The input and output types that each operator may have.

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from litelower_lowering.definition import FLOAT, INDEX, QUANTIZED
-from litelower_lowering.ops.operands import QUANTIZATION_IGNORED
+from litelower_lowering.analysis.validation import paired
+from litelower_lowering.ir.definition import FLOAT, INDEX, QUANTIZED
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.operands import QUANTIZATION_IGNORED
 from litelower_lowering.ops.slicing import Slice
-from litelower_lowering.steps import Step
-from litelower_lowering.validation import paired
-from litelower_lowering.values import Value
-from litelower_models.storage import integer_range
+from litelower_models.format.storage import integer_range
 
 CUSTOM_KERNELS = frozenset(
     {

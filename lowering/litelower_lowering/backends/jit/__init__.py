@@ -1,23 +1,24 @@
 """The jit back end: kernels generated for one model's shapes and one processor.
 
-A node's rule turns it into kernels over strided views (`rules/`, `lowering`). Those are fused
-(`fusion`), written as LLVM IR (`kernels/`, `ir`) and laid out as a table of calls (`schedule`).
+A node's rule turns it into kernels over strided views (`rules/`). Those are fused and laid out as
+a table of calls (`passes/`), written as LLVM IR (`kernels/`, `codegen/`) and loaded (`runtime/`).
 """
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from litelower_lowering.backends.base import Partition, Refusal
+from litelower_lowering.backends.base import Refusal
 from litelower_lowering.backends.jit import rules, targets
-from litelower_lowering.backends.jit.lowering import Emit, Lowering
-from litelower_lowering.definition import operators
+from litelower_lowering.backends.jit.rules.lowering import Emit, Lowering
+from litelower_lowering.execution.programs import Partition
+from litelower_lowering.ir.definition import operators
+from litelower_lowering.ir.steps import Step
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
 from litelower_models.diagnostics import Code
 
 if TYPE_CHECKING:
-    from litelower_lowering.backends.jit.program import JitProgram
+    from litelower_lowering.backends.jit.runtime.program import JitProgram
 
 JIT_PROCESSOR = Code(
     "jit-processor",
@@ -44,7 +45,7 @@ class JitBackend:
         return rules.lower(step)
 
     def compile(self, partition: Partition[Emit], runtime: Runtime) -> JitProgram:
-        from litelower_lowering.backends.jit.program import JitProgram
+        from litelower_lowering.backends.jit.runtime.program import JitProgram
 
         assert self.target is not None
         lowered = Lowering(self.target, runtime).run(

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from litelower_lowering.backends.base import Partition, Program, Refusal
-from litelower_lowering.backends.xnnpack.hazards import XNNPACK_HAZARD, doubt, hazard
+from litelower_lowering.analysis.export import canonical
+from litelower_lowering.backends.base import Refusal
 from litelower_lowering.backends.xnnpack.rewrites import REWRITES, rewrite
-from litelower_lowering.backends.xnnpack.rules import RULES, XNNPACK_LIMIT, declined
-from litelower_lowering.backends.xnnpack.weights import Producers, keep_compressed
-from litelower_lowering.export import canonical
+from litelower_lowering.execution.programs import Partition, Program
+from litelower_lowering.ir.steps import Step
 from litelower_lowering.litert.nested import Lowered, NestedProgram
 from litelower_lowering.runtime import Runtime
-from litelower_lowering.steps import Step
+from litelower_lowering.targets.xnnpack.hazards import XNNPACK_HAZARD, doubt, hazard
+from litelower_lowering.targets.xnnpack.rules import RULES, XNNPACK_LIMIT, declined
+from litelower_lowering.targets.xnnpack.weights import Producers, keep_compressed
 
 
 class XnnpackBackend:

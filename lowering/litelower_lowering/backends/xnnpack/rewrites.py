@@ -8,15 +8,15 @@ from itertools import accumulate
 
 import numpy as np
 
-from litelower_lowering.backends.xnnpack.rules import MOST_CONCATENATED
-from litelower_lowering.checks import with_size
-from litelower_lowering.export import Spec, canonical, indices, new_value, reshape
+from litelower_lowering.analysis.export import Spec, canonical, indices, new_value, reshape
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Quant, Value
+from litelower_lowering.ops.common.checks import with_size
 from litelower_lowering.ops.joining import Concatenation, Split
 from litelower_lowering.ops.slicing import Slice
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Quant, Value
+from litelower_lowering.targets.xnnpack.rules import MOST_CONCATENATED
+from litelower_models.format.schema import make_options
 from litelower_models.graph import Array, Options, Shape
-from litelower_models.schema import make_options
 
 Rewrite = Callable[[Step], list[Spec]]
 

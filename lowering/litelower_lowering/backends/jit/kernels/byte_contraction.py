@@ -9,8 +9,9 @@ from functools import reduce
 
 import numpy as np
 
-from litelower_lowering.backends.jit.frame import Frame
-from litelower_lowering.backends.jit.ir import Index, Vec
+from litelower_lowering.backends.jit.codegen.frame import Frame
+from litelower_lowering.backends.jit.codegen.ir import Index, Vec
+from litelower_lowering.backends.jit.ir.views import View
 from litelower_lowering.backends.jit.kernels import byte_steps
 from litelower_lowering.backends.jit.kernels.base import balanced, constant_view
 from litelower_lowering.backends.jit.kernels.byte_steps import LANES, VECTORS, WIDTH
@@ -18,7 +19,6 @@ from litelower_lowering.backends.jit.kernels.contraction import ContractionKerne
 from litelower_lowering.backends.jit.kernels.packing import Filter, aligned_zeros
 from litelower_lowering.backends.jit.kernels.tiling import RegisterTile
 from litelower_lowering.backends.jit.targets import Target
-from litelower_lowering.backends.jit.views import View
 from litelower_models.graph import Array
 
 _ROWS = {1: 5, 2: 4}  # of a tile, by the quads in a step. Only a step of one quad has flips.

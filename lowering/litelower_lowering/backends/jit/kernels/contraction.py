@@ -10,8 +10,15 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.backends.jit.frame import COLUMNS, ELEMENTS, Frame, Place, from_bfloat
-from litelower_lowering.backends.jit.ir import Index, Vec, join
+from litelower_lowering.backends.jit.codegen.frame import (
+    COLUMNS,
+    ELEMENTS,
+    Frame,
+    Place,
+    from_bfloat,
+)
+from litelower_lowering.backends.jit.codegen.ir import Index, Vec, join
+from litelower_lowering.backends.jit.ir.views import Buffer, View, merge_axes
 from litelower_lowering.backends.jit.kernels.base import (
     JitKernel,
     box_reach,
@@ -22,7 +29,6 @@ from litelower_lowering.backends.jit.kernels.base import (
 from litelower_lowering.backends.jit.kernels.packing import Filter, Layout, pack
 from litelower_lowering.backends.jit.kernels.tiling import Problem, RegisterTile, ranked_tiles
 from litelower_lowering.backends.jit.targets import Target
-from litelower_lowering.backends.jit.views import Buffer, View, merge_axes
 from litelower_models.graph import Array, Shape
 
 _FETCHING_ROWS = 8

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from litelower_lowering.backends.jit.frame import Frame, Place
-from litelower_lowering.backends.jit.ir import Index, Vec
+from litelower_lowering.backends.jit.codegen.frame import Frame, Place
+from litelower_lowering.backends.jit.codegen.ir import Index, Vec
+from litelower_lowering.backends.jit.ir.views import View, dense
 from litelower_lowering.backends.jit.kernels.base import (
     JitKernel,
     balanced,
@@ -19,7 +20,6 @@ from litelower_lowering.backends.jit.kernels.base import (
     floor_power_of_two,
 )
 from litelower_lowering.backends.jit.targets import Target
-from litelower_lowering.backends.jit.views import View, dense
 from litelower_models.graph import Shape
 
 _ROW_ELEMENTS = 2048  # enough to hide the cost of finding a row's coordinates

@@ -12,11 +12,11 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.backends.jit.frame import Frame, Place
-from litelower_lowering.backends.jit.ir import Index, Vec
+from litelower_lowering.backends.jit.codegen.frame import Frame, Place
+from litelower_lowering.backends.jit.codegen.ir import Index, Vec
+from litelower_lowering.backends.jit.ir.views import View
 from litelower_lowering.backends.jit.kernels.base import JitKernel, constant_view, each_tile
 from litelower_lowering.backends.jit.targets import Target
-from litelower_lowering.backends.jit.views import View
 from litelower_models.graph import Shape
 
 _Complex = tuple[Vec, Vec]  # real and imaginary parts, or the addresses of arrays of them

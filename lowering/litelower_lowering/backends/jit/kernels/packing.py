@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from litelower_lowering.backends.jit.frame import ELEMENTS
-from litelower_lowering.backends.jit.ir import Function, Index, Vec
+from litelower_lowering.backends.jit.codegen.frame import ELEMENTS
+from litelower_lowering.backends.jit.codegen.ir import Function, Index, Vec
+from litelower_lowering.backends.jit.ir.views import Buffer, View
 from litelower_lowering.backends.jit.kernels.tiling import RegisterTile
-from litelower_lowering.backends.jit.views import Buffer, View
 from litelower_models.graph import Array
 
 ALIGNMENT = 64

@@ -8,13 +8,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from litelower_lowering.backends.jit import elementary
-from litelower_lowering.backends.jit.expressions import Expr
-from litelower_lowering.backends.jit.frame import ELEMENTS, Frame, Place
-from litelower_lowering.backends.jit.ir import Index, Vec
+from litelower_lowering.backends.jit.codegen import elementary
+from litelower_lowering.backends.jit.codegen.frame import ELEMENTS, Frame, Place
+from litelower_lowering.backends.jit.codegen.ir import Index, Vec
+from litelower_lowering.backends.jit.ir.expressions import Expr
+from litelower_lowering.backends.jit.ir.views import View
 from litelower_lowering.backends.jit.kernels.base import JitKernel, floor_power_of_two
 from litelower_lowering.backends.jit.targets import Target
-from litelower_lowering.backends.jit.views import View
 from litelower_models.graph import Shape
 
 Combine = Literal["add", "mul", "max", "min"]

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from litelower_lowering.backends.jit.expressions import Expr
-from litelower_lowering.backends.jit.frame import Frame, Place
-from litelower_lowering.backends.jit.ir import Index
+from litelower_lowering.backends.jit.codegen.frame import Frame, Place
+from litelower_lowering.backends.jit.codegen.ir import Index
+from litelower_lowering.backends.jit.ir.expressions import Expr
+from litelower_lowering.backends.jit.ir.views import Buffer, View
 from litelower_lowering.backends.jit.kernels.base import JitKernel
 from litelower_lowering.backends.jit.kernels.reduction import COMBINE, Combine
-from litelower_lowering.backends.jit.views import Buffer, View
 from litelower_models.graph import Shape
 
 

@@ -14,8 +14,9 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from litelower_lowering.backends.jit.frame import Frame, Place
-from litelower_lowering.backends.jit.ir import Index, Vec
+from litelower_lowering.backends.jit.codegen.frame import Frame, Place
+from litelower_lowering.backends.jit.codegen.ir import Index, Vec
+from litelower_lowering.backends.jit.ir.views import View
 from litelower_lowering.backends.jit.kernels.base import (
     JitKernel,
     balanced,
@@ -27,7 +28,6 @@ from litelower_lowering.backends.jit.kernels.base import (
 )
 from litelower_lowering.backends.jit.kernels.packing import aligned_zeros
 from litelower_lowering.backends.jit.targets import Target
-from litelower_lowering.backends.jit.views import View
 from litelower_models.graph import Array, Shape
 
 _TAPS_AT_ONCE = 5

@@ -19,9 +19,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from litelower_lowering.backends.jit.expressions import Expr, load, produced
-from litelower_lowering.backends.jit.frame import Frame, Place
-from litelower_lowering.backends.jit.ir import Index, Vec
+from litelower_lowering.backends.jit.codegen.frame import Frame, Place
+from litelower_lowering.backends.jit.codegen.ir import Index, Vec
+from litelower_lowering.backends.jit.ir.expressions import Expr, load, produced
+from litelower_lowering.backends.jit.ir.views import Buffer, View, dense, table
 from litelower_lowering.backends.jit.kernels.base import (
     JitKernel,
     box_reach,
@@ -32,9 +33,8 @@ from litelower_lowering.backends.jit.kernels.base import (
 )
 from litelower_lowering.backends.jit.kernels.contraction import ContractionKernel
 from litelower_lowering.backends.jit.kernels.packing import Filter
-from litelower_lowering.backends.jit.sequence import Item, kernels_in
+from litelower_lowering.backends.jit.kernels.sequence import Item, kernels_in
 from litelower_lowering.backends.jit.targets import Target
-from litelower_lowering.backends.jit.views import Buffer, View, dense, table
 from litelower_models.graph import Array, Shape
 
 _Matrix = tuple[tuple[float, ...], ...]

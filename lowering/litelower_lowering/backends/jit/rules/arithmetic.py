@@ -9,16 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from litelower_lowering.backends.jit.expressions import Expr, constant, load, produced
-from litelower_lowering.backends.jit.kernels import byte_contraction
-from litelower_lowering.backends.jit.kernels.base import balanced
-from litelower_lowering.backends.jit.kernels.contraction import ContractionKernel
-from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
-from litelower_lowering.backends.jit.kernels.packing import Filter
-from litelower_lowering.backends.jit.kernels.reduction import Reduction
-from litelower_lowering.backends.jit.lowering import Lowering, buffer_for, zero_point
-from litelower_lowering.backends.jit.rules.base import activated, require, scale
-from litelower_lowering.backends.jit.views import (
+from litelower_lowering.backends.jit.ir.expressions import Expr, constant, load, produced
+from litelower_lowering.backends.jit.ir.views import (
     LARGEST_EXACT_FLOAT,
     LOWEST,
     Buffer,
@@ -27,9 +19,17 @@ from litelower_lowering.backends.jit.views import (
     table,
     temporary,
 )
-from litelower_lowering.ops.contraction import Contraction, real_weights
+from litelower_lowering.backends.jit.kernels import byte_contraction
+from litelower_lowering.backends.jit.kernels.base import balanced
+from litelower_lowering.backends.jit.kernels.contraction import ContractionKernel
+from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
+from litelower_lowering.backends.jit.kernels.packing import Filter
+from litelower_lowering.backends.jit.kernels.reduction import Reduction
+from litelower_lowering.backends.jit.rules.base import activated, require, scale
+from litelower_lowering.backends.jit.rules.lowering import Lowering, buffer_for, zero_point
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ops.common.contraction import Contraction, real_weights
 from litelower_lowering.ops.padding import Widths
-from litelower_lowering.steps import Step
 from litelower_models.graph import Array, Shape
 
 _LARGEST_WEIGHT = 128

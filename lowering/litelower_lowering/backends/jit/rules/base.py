@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from litelower_lowering.backends.base import Refusal
-from litelower_lowering.backends.jit.expressions import Expr
-from litelower_lowering.backends.jit.lowering import Emit, rounded
-from litelower_lowering.backends.jit.views import ITEM_BYTES, LOWEST
-from litelower_lowering.definition import Op, Operator
-from litelower_lowering.ops.fused_activation import Activation
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value
+from litelower_lowering.backends.jit.ir.expressions import Expr
+from litelower_lowering.backends.jit.ir.views import ITEM_BYTES, LOWEST
+from litelower_lowering.backends.jit.rules.lowering import Emit, rounded
+from litelower_lowering.ir.definition import Op, Operator
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.fused_activation import Activation
 from litelower_models.diagnostics import Code
 
 JIT_OPERATOR = Code("jit-operator", "note", "The jit back end has no kernel for this operator.")

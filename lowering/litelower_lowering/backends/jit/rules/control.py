@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from litelower_lowering.backends.base import Refusal
-from litelower_lowering.backends.jit.lowering import Emit, Lowering, buffer_for, stored_shape
+from litelower_lowering.backends.jit.ir.views import View, like
+from litelower_lowering.backends.jit.kernels.sequence import Item, Jump, Label
 from litelower_lowering.backends.jit.rules.base import Refused, lower, require, rule
-from litelower_lowering.backends.jit.sequence import Item, Jump, Label
-from litelower_lowering.backends.jit.views import View, like
+from litelower_lowering.backends.jit.rules.lowering import Emit, Lowering, buffer_for, stored_shape
+from litelower_lowering.ir.steps import Graph, Step
+from litelower_lowering.ir.values import Value
 from litelower_lowering.ops.control_flow import Call, If, While
 from litelower_lowering.ops.resources import AssignVariable, ReadVariable
-from litelower_lowering.steps import Graph, Step
-from litelower_lowering.values import Value
 
 # Emits a subgraph for the views of its arguments, and gives those of its results. A constant or an
 # empty tensor needs no view.

@@ -6,17 +6,17 @@ import math
 
 import numpy as np
 
-from litelower_lowering.backends.jit.expressions import Expr, constant, load
+from litelower_lowering.backends.jit.ir.expressions import Expr, constant, load
+from litelower_lowering.backends.jit.ir.views import View, table
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
-from litelower_lowering.backends.jit.lowering import Emit, Lowering
 from litelower_lowering.backends.jit.rules.base import activated, require, rule
 from litelower_lowering.backends.jit.rules.elementwise import gelu
-from litelower_lowering.backends.jit.views import View, table
-from litelower_lowering.checks import stray_index
-from litelower_lowering.ops.mediapipe import MaxPoolWithArgmax, MaxUnpool
-from litelower_lowering.ops.onnx_contrib import BiasGelu
-from litelower_lowering.ops.window import Window
-from litelower_lowering.steps import Step
+from litelower_lowering.backends.jit.rules.lowering import Emit, Lowering
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ops.common.checks import stray_index
+from litelower_lowering.ops.common.window import Window
+from litelower_lowering.ops.vendor.mediapipe import MaxPoolWithArgmax, MaxUnpool
+from litelower_lowering.ops.vendor.onnx_contrib import BiasGelu
 from litelower_models.graph import Shape
 
 _MOST_TAPS = 16

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from litelower_lowering.backends.jit.byte_tables import ByteTable
-from litelower_lowering.backends.jit.expressions import Expr, constant, load
-from litelower_lowering.backends.jit.lowering import Emit, Lowering, rounded, zero_point
+from litelower_lowering.backends.jit.codegen.byte_tables import ByteTable
+from litelower_lowering.backends.jit.ir.expressions import Expr, constant, load
+from litelower_lowering.backends.jit.ir.views import LOWEST, View, table
 from litelower_lowering.backends.jit.rules.base import (
     AWAY,
     activated,
@@ -20,16 +20,16 @@ from litelower_lowering.backends.jit.rules.base import (
     rule,
     scale,
 )
-from litelower_lowering.backends.jit.views import LOWEST, View, table
-from litelower_lowering.definition import Op
+from litelower_lowering.backends.jit.rules.lowering import Emit, Lowering, rounded, zero_point
+from litelower_lowering.ir.definition import Op
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
 from litelower_lowering.ops.arithmetic import AddN
 from litelower_lowering.ops.binary import Binary
 from litelower_lowering.ops.select import Select
 from litelower_lowering.ops.unary import Unary, negative_root
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value
+from litelower_models.format.storage import integer_range
 from litelower_models.graph import Array
-from litelower_models.storage import integer_range
 
 
 def logistic(x: Expr) -> Expr:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from litelower_lowering.backends.jit.expressions import Expr
-from litelower_lowering.ops.fixed_point import Multiplier
+from litelower_lowering.backends.jit.ir.expressions import Expr
+from litelower_lowering.ops.quant.fixed_point import Multiplier
 
 
 def saturate(x: Expr, bits: int) -> Expr:

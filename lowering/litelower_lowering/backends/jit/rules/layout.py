@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 from itertools import accumulate
 
-from litelower_lowering.backends.jit.expressions import load
+from litelower_lowering.backends.jit.ir.expressions import load
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
-from litelower_lowering.backends.jit.lowering import Emit, Lowering, rounded, zero_point
 from litelower_lowering.backends.jit.rules.base import AWAY, require, rule, scale
 from litelower_lowering.backends.jit.rules.lookup import moving_slice
-from litelower_lowering.checks import with_size
-from litelower_lowering.definition import Op
+from litelower_lowering.backends.jit.rules.lowering import Emit, Lowering, rounded, zero_point
+from litelower_lowering.ir.definition import Op
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ops.common.checks import with_size
 from litelower_lowering.ops.generating import Fill
 from litelower_lowering.ops.joining import Concatenation, Split
 from litelower_lowering.ops.layout import Regroup, Tile, Transpose
 from litelower_lowering.ops.padding import Dilate, Pad, padded_shape
 from litelower_lowering.ops.reshape import Reinterpret
 from litelower_lowering.ops.slicing import MovingSlice, Slice
-from litelower_lowering.steps import Step
 
 
 @rule(Reinterpret, takes=("complex64", "empty"))

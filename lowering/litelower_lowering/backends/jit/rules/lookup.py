@@ -6,13 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from litelower_lowering.backends.jit.expressions import Expr, constant, load
-from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
-from litelower_lowering.backends.jit.kernels.scatter import Scatter
-from litelower_lowering.backends.jit.lowering import Emit, Lowering, rounded, zero_point
-from litelower_lowering.backends.jit.rules.base import AWAY, require, rule
-from litelower_lowering.backends.jit.rules.reductions import COMBINATIONS
-from litelower_lowering.backends.jit.views import (
+from litelower_lowering.backends.jit.ir.expressions import Expr, constant, load
+from litelower_lowering.backends.jit.ir.views import (
     LOWEST,
     View,
     dense_strides,
@@ -20,15 +15,20 @@ from litelower_lowering.backends.jit.views import (
     table,
     temporary,
 )
-from litelower_lowering.checks import stray_index, with_size
+from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
+from litelower_lowering.backends.jit.kernels.scatter import Scatter
+from litelower_lowering.backends.jit.rules.base import AWAY, require, rule
+from litelower_lowering.backends.jit.rules.lowering import Emit, Lowering, rounded, zero_point
+from litelower_lowering.backends.jit.rules.reductions import COMBINATIONS
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.checks import stray_index, with_size
 from litelower_lowering.ops.generating import OneHot
 from litelower_lowering.ops.indexing import EmbeddingLookup, Gather, GatherNd, ScatterNd
 from litelower_lowering.ops.padding import MirrorPad
 from litelower_lowering.ops.reduction import Combination, Segments, identity
 from litelower_lowering.ops.resize import ResizeBilinear, ResizeNearest
 from litelower_lowering.ops.slicing import UpdateSlice
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value
 from litelower_models.graph import Array, Shape
 
 

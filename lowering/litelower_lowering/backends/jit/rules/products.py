@@ -8,21 +8,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from litelower_lowering.backends.jit.ir.views import View
 from litelower_lowering.backends.jit.kernels.contraction import ContractionKernel
-from litelower_lowering.backends.jit.lowering import Emit, Lowering
 from litelower_lowering.backends.jit.rules.arithmetic import (
     Summation,
     numbered,
     require_finishable,
 )
 from litelower_lowering.backends.jit.rules.base import require, rule
+from litelower_lowering.backends.jit.rules.lowering import Emit, Lowering
 from litelower_lowering.backends.jit.rules.windows import depthwise, is_depthwise
-from litelower_lowering.backends.jit.views import View
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
 from litelower_lowering.ops.convolution import Conv, TransposeConv
 from litelower_lowering.ops.dense import BatchMatmul, FullyConnected
 from litelower_lowering.ops.padding import Widths
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value
 from litelower_models.graph import Array, Shape
 
 _MOST_PHASES = 64

@@ -7,25 +7,31 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from litelower_lowering.backends.jit.expressions import Expr, constant, load, produced
+from litelower_lowering.backends.jit.ir.expressions import Expr, constant, load, produced
+from litelower_lowering.backends.jit.ir.views import View, like, table, temporary
 from litelower_lowering.backends.jit.kernels.base import JitKernel
 from litelower_lowering.backends.jit.kernels.contraction import ContractionKernel
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
 from litelower_lowering.backends.jit.kernels.packing import Filter
 from litelower_lowering.backends.jit.kernels.reduction import Reduction
-from litelower_lowering.backends.jit.lowering import Emit, Lowering, buffer_for, rounded, zero_point
+from litelower_lowering.backends.jit.kernels.sequence import Repeat
 from litelower_lowering.backends.jit.rules import fixed_point
 from litelower_lowering.backends.jit.rules.base import activated, require, require_activation, rule
 from litelower_lowering.backends.jit.rules.elementwise import logistic
-from litelower_lowering.backends.jit.sequence import Repeat
-from litelower_lowering.backends.jit.views import View, like, table, temporary
-from litelower_lowering.ops import lstm_tables
-from litelower_lowering.ops.lstm_integer import GATE_INTEGER_BITS, IntegerLstmLayer
-from litelower_lowering.ops.lstm_layer import VARIANCE_FLOOR, LstmLayer
-from litelower_lowering.ops.recurrent import Layer, Recurrent, real_weights
-from litelower_lowering.ops.rnn import RnnLayer, SvdfLayer
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value
+from litelower_lowering.backends.jit.rules.lowering import (
+    Emit,
+    Lowering,
+    buffer_for,
+    rounded,
+    zero_point,
+)
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.recurrent import lstm_tables
+from litelower_lowering.ops.recurrent.lstm_integer import GATE_INTEGER_BITS, IntegerLstmLayer
+from litelower_lowering.ops.recurrent.lstm_layer import VARIANCE_FLOOR, LstmLayer
+from litelower_lowering.ops.recurrent.rnn import RnnLayer, SvdfLayer
+from litelower_lowering.ops.recurrent.sequences import Layer, Recurrent, real_weights
 from litelower_models.graph import Array
 
 _MOST_STEPS = 2**15  # each has its entries in the table of calls

@@ -7,22 +7,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from litelower_lowering.backends.jit.expressions import Expr, load, produced
-from litelower_lowering.backends.jit.kernels.reduction import Combine, Reduction, SoftmaxKernel
-from litelower_lowering.backends.jit.lowering import Emit, Lowering, rounded, zero_point
-from litelower_lowering.backends.jit.rules.base import AWAY, require, rule, scale
-from litelower_lowering.backends.jit.views import (
+from litelower_lowering.backends.jit.ir.expressions import Expr, load, produced
+from litelower_lowering.backends.jit.ir.views import (
     LARGEST_EXACT_FLOAT,
     LOWEST,
     View,
     table,
     temporary,
 )
+from litelower_lowering.backends.jit.kernels.reduction import Combine, Reduction, SoftmaxKernel
+from litelower_lowering.backends.jit.rules.base import AWAY, require, rule, scale
+from litelower_lowering.backends.jit.rules.lowering import Emit, Lowering, rounded, zero_point
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
 from litelower_lowering.ops.normalization import L2Normalization, LogSoftmax, Softmax
 from litelower_lowering.ops.reduction import Reduce
 from litelower_lowering.ops.searching import ArgExtreme
-from litelower_lowering.steps import Step
-from litelower_lowering.values import Value
 
 COMBINATIONS: dict[str, Combine] = {
     "sum": "add", "mean": "add", "prod": "mul", "max": "max", "min": "min", "any": "max",

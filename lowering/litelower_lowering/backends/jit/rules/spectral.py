@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from litelower_lowering.backends.jit.expressions import load, produced
+from litelower_lowering.backends.jit.ir.expressions import load, produced
 from litelower_lowering.backends.jit.kernels.fourier import RealFourier
-from litelower_lowering.backends.jit.lowering import Emit, Lowering
 from litelower_lowering.backends.jit.rules.base import require, rule
+from litelower_lowering.backends.jit.rules.lowering import Emit, Lowering
+from litelower_lowering.ir.steps import Step
 from litelower_lowering.ops.spectral import Rfft2d
 from litelower_lowering.ops.unary import ComplexPart
-from litelower_lowering.steps import Step
 
 _SHORTEST, _LONGEST = 16, 4096
 

@@ -9,25 +9,31 @@ from typing import Literal
 
 import numpy as np
 
-from litelower_lowering.backends.jit.expressions import Expr, constant, load, produced
-from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
-from litelower_lowering.backends.jit.kernels.window import WindowAxis, WindowKernel
-from litelower_lowering.backends.jit.lowering import Emit, Lowering, buffer_for, rounded, zero_point
-from litelower_lowering.backends.jit.rules.arithmetic import Summation, numbered
-from litelower_lowering.backends.jit.rules.base import activated, require, require_activation, rule
-from litelower_lowering.backends.jit.rules.reductions import as_lines, reduction_of
-from litelower_lowering.backends.jit.views import (
+from litelower_lowering.backends.jit.ir.expressions import Expr, constant, load, produced
+from litelower_lowering.backends.jit.ir.views import (
     LARGEST_EXACT_FLOAT,
     LOWEST,
     View,
     table,
     temporary,
 )
+from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
+from litelower_lowering.backends.jit.kernels.window import WindowAxis, WindowKernel
+from litelower_lowering.backends.jit.rules.arithmetic import Summation, numbered
+from litelower_lowering.backends.jit.rules.base import activated, require, require_activation, rule
+from litelower_lowering.backends.jit.rules.lowering import (
+    Emit,
+    Lowering,
+    buffer_for,
+    rounded,
+    zero_point,
+)
+from litelower_lowering.backends.jit.rules.reductions import as_lines, reduction_of
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ops.common.fused_activation import Activation
+from litelower_lowering.ops.common.window import Window
 from litelower_lowering.ops.convolution import Conv
-from litelower_lowering.ops.fused_activation import Activation
 from litelower_lowering.ops.pooling import Pool
-from litelower_lowering.ops.window import Window
-from litelower_lowering.steps import Step
 from litelower_models.graph import Array, Shape
 
 _WIDEST_WINDOW = 64  # its taps are unrolled

@@ -1,0 +1,1 @@
+"""Decide where each node runs, and report it. Nothing here compiles or runs a model."""

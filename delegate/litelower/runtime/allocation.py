@@ -1,0 +1,136 @@
+"""An Interpreter's compiled subgraphs, with their tensors under the indices in the file."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from numpy.lib.stride_tricks import as_strided
+
+from litelower.planning.plan import Plan
+from litelower.runtime.executor import Executor, blank
+from litelower_lowering.execution.programs import BufferedRunner
+from litelower_lowering.runtime import Runner, Runtime
+from litelower_models.graph import Array, Shape
+
+
+class SizedModel:
+    """The model at one set of input sizes."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.executor: Executor | None = None
+        self.allocations: dict[int, Allocation] = {}  # by subgraph
+
+    def start(self, threads: int | None, precision: str, state_of: Runtime | None) -> Executor:
+        """Raises ModelError if the model cannot run at these sizes."""
+        if self.executor is None:
+            self.executor = Executor(self.plan, threads, precision, state_of=state_of)
+            weakref.finalize(self, self.executor.release)
+        return self.executor
+
+
+class Allocation:
+    """`invoke` reads the input arrays and fills or replaces the output arrays."""
+
+    def __init__(self, executor: Executor, subgraph: int) -> None:
+        self.graph = graph = executor.plan.entries[subgraph]
+        self._runtime = executor.runtime
+        runner = executor.runner(graph)
+        input_indices = [value.index for value in graph.inputs]
+        output_indices = [value.index for value in graph.outputs]
+        self.invoke: Callable[[], object]
+        # What `get_tensor` calls, for the outputs that stay in one place.
+        self.readers: dict[int, Callable[[], Any]] = {}
+        if isinstance(runner, BufferedRunner):
+            self.inputs = dict(zip(input_indices, runner.inputs, strict=True))
+            self._outputs = dict(zip(output_indices, runner.outputs, strict=True))
+            self.readers = {index: reader(array) for index, array in self._outputs.items()}
+            self.invoke = runner.invoke
+        else:
+            self.inputs = {
+                value.index: self._runtime.variable_tensor(value)
+                if value.is_variable
+                else blank(value)
+                for value in graph.inputs
+            }
+            self._outputs = {}
+            self.invoke = partial(_run, runner, self.inputs, output_indices, self._outputs)
+
+    def array(self, index: int) -> Array | None:
+        """The tensor's memory, unless it exists only while the model runs."""
+        value = self.graph.values.get(index)
+        if index in self.inputs or value is None:
+            return self.inputs.get(index)
+        if value.is_variable:
+            return self._runtime.variable_tensor(value)
+        if value.is_constant:
+            constant = value.array.view()
+            constant.flags.writeable = False
+            return constant
+        if index not in self._outputs and value in self.graph.outputs:
+            self._outputs[index] = blank(value)
+        return self._outputs.get(index)
+
+    def may_move(self, index: int) -> bool:
+        """Whether a call can give the tensor another shape, and so other memory."""
+        return index in self._outputs and bool(self.graph.values[index].dynamic)
+
+    def shape(self, index: int) -> Shape | None:
+        if index in self._outputs:
+            return self._outputs[index].shape
+        value = self.graph.values.get(index)
+        return value.shape if value else None
+
+
+class Views:
+    """The views of tensors that the user was given, and may still hold."""
+
+    def __init__(self) -> None:
+        # Every view of a tensor, and each slice of one, refers to its root. Keyed by array id.
+        self._roots: dict[int, Array] = {}
+        self._outdated: list[Array] = []
+
+    def lend(self, array: Array) -> Array:
+        if (root := self._roots.get(id(array))) is None:
+            root = self._roots[id(array)] = as_strided(array)
+        return root.view()
+
+    def are_held(self) -> bool:
+        return _any_held(list(self._roots.values()), holders=2) or self.are_outdated()
+
+    def outdate(self) -> None:
+        """Those lent so far will not show the results of the next call."""
+        self._outdated += self._roots.values()
+        self._roots = {}
+        self.are_outdated()
+
+    def are_outdated(self) -> bool:
+        """Whether the user holds any that is."""
+        if not _any_held(self._outdated, holders=1):
+            self._outdated = []
+        return bool(self._outdated)
+
+
+def _any_held(roots: list[Array], holders: int) -> bool:
+    """Whether more than our own `holders` refer to one. Counting takes one reference more."""
+    return max(map(sys.getrefcount, roots), default=0) > holders + 1
+
+
+def reader(array: Array) -> Callable[[], Any]:
+    """A function that copies the array out as LiteRT does, which gives a number for rank 0."""
+    return array.copy if array.ndim or array.dtype.hasobject else partial(array.__getitem__, ())
+
+
+def _run(
+    runner: Runner, inputs: dict[int, Array], indices: list[int], outputs: dict[int, Array]
+) -> None:
+    # A result may be a view of an input or of state, which the user can change before reading it.
+    for index, result in zip(indices, runner(*inputs.values()), strict=True):
+        if index in outputs and outputs[index].shape == result.shape:
+            outputs[index][...] = result  # so that a view of it stays current
+        else:
+            outputs[index] = result.copy()

@@ -1,0 +1,83 @@
+"""`bench`: latency, load time and memory of each back end, beside stock LiteRT."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from litelower.planning.placement import BACKEND_NAMES
+from litelower.planning.plan import InputShapes, Plan, resolve_shapes
+from litelower.runtime.random_inputs import random_inputs
+from litelower.tools.bench.footprint import DEFAULT, STOCK, Engine, Footprint, measure
+from litelower.tools.bench.timing import race
+from litelower_models.format.reader import ModelSource, read_model
+from litelower_models.format.writer import write_model
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Times are in seconds. An engine that cannot run the model has only a `failure`."""
+
+    engine: str  # "default", a back end, or "litert"
+    failure: str | None = None
+    nodes: int | None = None  # how many of the unfolded nodes this back end takes itself
+    median: float | None = None
+    p90: float | None = None
+    p99: float | None = None
+    cold_load: float | None = None  # with an empty kernel cache
+    load: float | None = None
+    memory_bytes: int | None = None
+
+
+def bench(
+    model: ModelSource,
+    backends: Sequence[str] | None = None,
+    input_shapes: InputShapes | None = None,
+    num_threads: int = 1,
+    *,
+    precision: str = "float32",
+    seconds: float = 1.0,
+    seed: int = 0,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> list[Measurement]:
+    """Time whole calls on random input, for about `seconds` with each back end in turn."""
+    parsed = read_model(model)
+    resizes = resolve_shapes(parsed, input_shapes)
+    plan = Plan(parsed, backends, resizes)
+    plan.raise_for_errors()
+    inputs = random_inputs(plan.entries[0], seed)
+    source = os.fspath(model) if isinstance(model, str | os.PathLike) else write_model(parsed)
+    names = dict.fromkeys([*((DEFAULT, *BACKEND_NAMES) if backends is None else backends), STOCK])
+    engines = [Engine(name, num_threads, precision) for name in names]
+    loads: dict[str, tuple[Footprint | str, Footprint | str]] = {}
+    for done, engine in enumerate(engines):
+        progress(done, len(engines) + 1)
+        with tempfile.TemporaryDirectory() as cache:
+            cold = measure(engine, source, inputs, cache)
+            warm = (
+                measure(engine, source, inputs, cache) if engine.name in (DEFAULT, "jit") else cold
+            )
+        loads[engine.name] = cold, warm
+    progress(len(engines), len(engines) + 1)
+    working = [engine for engine in engines if isinstance(loads[engine.name][1], Footprint)]
+    calls = {engine.name: engine.open(source, inputs) for engine in working}
+    samples = race(calls, seconds, settle=num_threads > 1)
+
+    def summarise(engine: Engine) -> Measurement:
+        cold, warm = loads[engine.name]
+        if isinstance(cold, str) or isinstance(warm, str):
+            return Measurement(engine.name, str(warm))
+        taken = None
+        if engine.name in BACKEND_NAMES:
+            graphs = Plan(parsed, engine.backends, resizes).graphs.values()
+            steps = (p.step for g in graphs for p in g.placements if p.backend == engine.name)
+            taken = len({(step.subgraph, step.index) for step in steps})
+        median, p90, p99 = np.percentile(samples[engine.name], [50, 90, 99]).tolist()
+        loading = cold.load_seconds, warm.load_seconds, warm.memory_bytes
+        return Measurement(engine.name, None, taken, median, p90, p99, *loading)
+
+    return [summarise(engine) for engine in engines]

@@ -1,0 +1,77 @@
+"""Load time and memory, measured in a process that has done nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import psutil
+
+from litelower.tools.bench.timing import whole_call
+from litelower_lowering.litert import child, stock
+from litelower_models.graph import Array
+
+STOCK, DEFAULT = "litert", "default"
+
+
+@dataclass(frozen=True)
+class Engine:
+    """Stock LiteRT, the default plan, or one back end with NumPy for what it refuses."""
+
+    name: str
+    threads: int = 1
+    precision: str = "float32"
+
+    @property
+    def backends(self) -> list[str] | None:
+        return None if self.name == DEFAULT else list(dict.fromkeys([self.name, "numpy"]))
+
+    def open(self, model: str | bytes, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
+        source: dict[str, Any] = {
+            "model_path" if isinstance(model, str) else "model_content": model
+        }
+        if self.name == STOCK:
+            return whole_call(stock.open_interpreter(**source, num_threads=self.threads), inputs)
+        from litelower.interpreter import Interpreter
+
+        ours = Interpreter(
+            **source, num_threads=self.threads, backends=self.backends, precision=self.precision
+        )
+        return whole_call(ours, inputs)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    load_seconds: float
+    memory_bytes: int  # resident memory that a load and a call add
+
+
+def measure(
+    engine: Engine, model: str | bytes, inputs: Sequence[Array], cache: str | None = None
+) -> Footprint | str:
+    """The footprint, or why the engine cannot run the model. `cache` replaces the kernel cache."""
+    environment = {"LITELOWER_CACHE": cache} if cache else {}
+    try:
+        return child.call(_measure_here, engine, model, inputs, environment=environment)
+    except child.ChildFailed as failure:
+        return f"it {failure}"
+    except stock.LITERT_ERRORS as error:
+        return " ".join(str(error).split())
+
+
+def _measure_here(engine: Engine, model: str | bytes, inputs: Sequence[Array]) -> Footprint:
+    # Imports are no part of a load.
+    import litelower.interpreter  # noqa: F401
+    import litelower_lowering.backends.jit.runtime.program
+    import litelower_lowering.backends.xnnpack
+    import litelower_lowering.ops  # noqa: F401
+
+    stock.module()
+    process = psutil.Process()
+    before, start = process.memory_info().rss, perf_counter()
+    call = engine.open(model, inputs)
+    seconds = perf_counter() - start
+    call()
+    return Footprint(seconds, process.memory_info().rss - before)

@@ -1,0 +1,162 @@
+"""`convert`: write a .tflite file that is checked against its source."""
+
+from __future__ import annotations
+
+import io
+import os
+import zipfile
+import zlib
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from litelower.planning.plan import InputShapes, Plan, resolve_shapes
+from litelower.stock import predict_stock
+from litelower.tools.convert.checking import check_rewrite, check_translation, raise_for_mismatch
+from litelower.tools.convert.job import TOLERANCES, Calibration, Job, needs_tensorflow, translate
+from litelower.tools.media.samples import Preprocessing
+from litelower.tools.tolerances import Difference
+from litelower_lowering.litert.stock import LITERT_ERRORS, Session
+from litelower_lowering.rewrite import Change, rewrite_model
+from litelower_models.files import write_atomically
+from litelower_models.format.reader import ModelSource, read_model
+from litelower_models.format.writer import write_model
+from litelower_models.graph import Model
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Of one file, with what stock LiteRT's XNNPACK delegate makes of it."""
+
+    size: int
+    nodes: int
+    xnnpack_partitions: int
+    nodes_outside_xnnpack: int
+
+
+@dataclass(frozen=True)
+class Conversion:
+    content: bytes
+    changes: tuple[Change, ...]
+    differences: tuple[Difference, ...]  # of each output from the source's; empty if unchecked
+    before: Summary  # of the .tflite source, or of what TensorFlow made
+    after: Summary
+    stock_refusal: str | None  # why stock LiteRT still cannot load the result
+
+    def as_dict(self) -> dict[str, Any]:
+        fields = {name: value for name, value in asdict(self).items() if name != "content"}
+        return {"format_version": 1, **fields}
+
+
+def convert(
+    source: ModelSource,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    input_shapes: InputShapes | None = None,
+    batch: int | None = None,
+    quantize: str = "none",
+    calibration: Calibration | None = None,
+    preprocessing: Preprocessing | None = None,
+    tolerance: float | None = None,
+    check: bool = True,
+    progress: Callable[[str], None] = lambda stage: None,
+) -> Conversion:
+    """Convert a .tflite model, a .keras or .h5 file, or a SavedModel folder.
+
+    `tolerance` is the largest relative RMS error of an output, and by default suits `quantize`.
+    Raises ModelError, and writes nothing, if the result is ill-formed or differs from the source.
+    """
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    is_foreign = path is not None and needs_tensorflow(path)
+    _check_arguments(quantize, calibration, batch, is_foreign)
+    inputs = [path] if path else []
+    inputs += [Path(calibration)] if isinstance(calibration, str | os.PathLike) else []
+    if output is not None:
+        _check_output(Path(output), inputs)
+    changes, differences = list[Change](), list[Difference]()
+    if path and is_foreign:
+        progress("converting with TensorFlow")
+        job = Job(
+            path, quantize, input_shapes, batch, calibration, preprocessing or Preprocessing()
+        )
+        translation = translate(job)
+        source, changes = translation.content, [Change("shape", n) for n in translation.notes]
+        if check:
+            progress("comparing with TensorFlow")
+            differences = check_translation(translation)
+            raise_for_mismatch(
+                differences, TOLERANCES[quantize] if tolerance is None else tolerance
+            )
+    model = read_model(source)
+    progress("rewriting")
+    rewritten = rewrite_model(model, resolve_shapes(model, input_shapes), batch)
+    content = _with_appended_files(write_model(rewritten.model), model)
+    result = read_model(content)
+    Plan(result, [], rewritten.trials[0], has_own_host=False).raise_for_errors()
+    if check:
+        progress("comparing")
+        found = check_rewrite(model, result, rewritten)
+        raise_for_mismatch(found, TOLERANCES["none"] if tolerance is None else tolerance)
+        differences = differences or found
+    conversion = Conversion(
+        content,
+        (*changes, *rewritten.changes),
+        tuple(differences),
+        _summarise(model),
+        _summarise(result),
+        _stock_refusal(content),
+    )
+    if output is not None:
+        write_atomically(output, content, inputs=inputs)
+    return conversion
+
+
+def _check_arguments(
+    quantize: str, calibration: object, batch: int | None, is_foreign: bool
+) -> None:
+    if quantize not in TOLERANCES:
+        raise ValueError(f"quantize must be one of {', '.join(TOLERANCES)}, not {quantize!r}")
+    if quantize != "none" and not is_foreign:
+        raise ValueError("only a .keras or .h5 file or a SavedModel can be quantized")
+    if quantize == "int8" and calibration is None:
+        raise ValueError("int8 needs typical inputs to find its ranges; give --calibration")
+    if calibration is not None and not is_foreign:
+        raise ValueError("calibration data is for a .keras or .h5 file or a SavedModel")
+    if batch is not None and batch < 1:
+        raise ValueError(f"the batch must be 1 or more, not {batch}")
+
+
+def _check_output(output: Path, inputs: list[Path]) -> None:
+    """What can be told before the long part."""
+    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
+        raise FileExistsError(f"{output} is an input; choose another name for the output")
+    if output.is_dir() or not output.parent.is_dir():
+        raise ValueError(f"{output} must name a file in a folder that exists")
+
+
+def _with_appended_files(content: bytes, source: Model) -> bytes:
+    """Label files travel in a ZIP archive after the flatbuffer, whose offsets count from byte 0."""
+    original, result = io.BytesIO(source.file or b""), io.BytesIO(content)
+    if not zipfile.is_zipfile(original):
+        return content
+    try:
+        with zipfile.ZipFile(original) as old, zipfile.ZipFile(result, "a") as new:
+            for member in old.infolist():
+                new.writestr(member, old.read(member))
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
+        raise ValueError(f"the files appended to the model are damaged: {error}") from None
+    return result.getvalue()
+
+
+def _summarise(model: Model) -> Summary:
+    stock = predict_stock(model)
+    return Summary(len(model.file or b""), stock.nodes, stock.partitions, len(stock.left_out))
+
+
+def _stock_refusal(content: bytes) -> str | None:
+    try:
+        Session(content, "xnnpack")
+    except LITERT_ERRORS as error:
+        return str(error).partition("\n")[0]
+    return None

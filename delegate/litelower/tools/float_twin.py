@@ -1,0 +1,39 @@
+"""A model whose quantized nodes compute in float32: the yardstick for what rounding costs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ops.common.contraction import real_weights
+from litelower_lowering.ops.quant.fixed_point import dequantize
+from litelower_models.format import storage
+from litelower_models.graph import Model
+
+
+def is_dynamic_range(step: Step) -> bool:
+    """Whether it has quantized weights between float tensors."""
+    return (
+        any(value.quant and value.is_constant for value in step.operands)
+        and any(value.dtype.kind == "f" for value in step.operands)
+        and all(value.dtype.kind == "f" for value in step.outputs)
+    )
+
+
+def float_twin(model: Model, steps: Iterable[Step]) -> Model:
+    """`model` with each quantized tensor of `steps` as float32. It shares all else with `model`.
+
+    The twin is ill-formed if another node needs such a tensor as it was, or if one of `steps` has
+    no float form, as QUANTIZE has none.
+    """
+    subgraphs = [replace(graph, tensors=list(graph.tensors)) for graph in model.subgraphs]
+    for step in steps:
+        for value in (v for v in (*step.operands, *step.outputs) if v.quant):
+            twin = replace(value.tensor, type="float32", quantization=None, sparsity=None)
+            if value.is_constant and value.tensor.data is not None:
+                stored, is_weight = value.array, is_dynamic_range(step)
+                real = real_weights(value, stored) if is_weight else dequantize(stored, value)
+                twin.data = storage.encode(real, "float32")
+            subgraphs[value.subgraph].tensors[value.index] = twin
+    return replace(model, subgraphs=subgraphs, source=None)

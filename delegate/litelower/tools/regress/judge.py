@@ -1,0 +1,143 @@
+"""Decide what became of a model after one change.
+
+The whole model is validated again. If it is still valid, only the changed node is run: it is cut
+out as a model of its own, written, read back, and run on each back end that takes it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from litelower.planning.placement import Placer
+from litelower.planning.plan import Plan
+from litelower.tools.regress.agreement import REFERENCE, Trial
+from litelower.tools.regress.changes import Change
+from litelower_lowering.analysis.export import export_steps
+from litelower_lowering.backends.base import Refusal
+from litelower_lowering.ir.steps import Step
+from litelower_models.diagnostics import Diagnostic, ModelError
+from litelower_models.format.reader import read_model
+from litelower_models.format.writer import write_model
+from litelower_models.graph import Model
+
+Outcome = Literal[
+    "ignored", "rejected", "different", "exception", "crash", "hang", "disagreement", "misplaced"
+]
+GOOD_OUTCOMES: tuple[Outcome, ...] = ("ignored", "rejected", "different")
+
+_MOST_GROWTH_BYTES = 2**24  # a valid node that has grown by more than this is not run
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    detail: str = ""
+
+
+class _Original(NamedTuple):
+    is_cut: bool  # False for a node that cannot run alone, such as one that uses a variable
+    content: bytes | None
+    trial: Trial | None  # None where it cannot run here at all
+
+
+def plan_for_judging(model: Model) -> Plan:
+    # Whether the host has a kernel does not depend on options, so it is not asked.
+    return Plan(model, [REFERENCE], has_own_host=False)
+
+
+class Judge:
+    def __init__(self, model: Model, backends: Sequence[str] | None, seed: int) -> None:
+        self._model, self._seed = model, seed
+        self._plan, self._placer = plan_for_judging(model), Placer(backends)
+        self._original = lru_cache(1)(self._run_original)
+        self._whole = lru_cache(1)(lambda: self._attempt(model))
+
+    def judge(self, change: Change) -> Verdict:
+        variant = change.apply(self._model)
+        try:
+            plan = plan_for_judging(variant)
+            if errors := plan.errors():
+                return self._rejection(plan, change, errors)
+            return self._run(plan, change)
+        except ModelError as error:  # a limit of the whole model, or a check at run time
+            return Verdict("rejected", _summary(error.diagnostics[0]))
+
+    def _rejection(self, plan: Plan, change: Change, errors: Sequence[Diagnostic]) -> Verdict:
+        """Only a loop or shared state can carry a fault back to an earlier node."""
+        entry = plan.entries.get(change.subgraph)
+        is_early = entry is not None and all(
+            error.subgraph == change.subgraph
+            and error.node is not None
+            and error.node < change.node
+            and not entry.steps[error.node].state
+            for error in errors
+        )
+        return Verdict("misplaced" if is_early else "rejected", _summary(errors[0]))
+
+    def _run(self, plan: Plan, change: Change) -> Verdict:
+        step, before = (_find(each, change.subgraph, change.node) for each in (plan, self._plan))
+        original = self._original(change.subgraph, change.node)
+        if step is None or before is None or original.trial is None:
+            return Verdict("different", "valid; it cannot be run here, nor can the original")
+        takers = self._takers(step)
+        if _bytes_touched(step) > 2 * _bytes_touched(before) + _MOST_GROWTH_BYTES:
+            return Verdict("different", "valid; too large to be worth running")
+        model = plan.model
+        if original.is_cut:
+            if (content := _cut_out(step)) == original.content and step.op == before.op is not None:
+                return Verdict("ignored")
+            model = read_model(content)
+        trial = Trial.run(model, self._seed)
+        for backend in takers if original.is_cut and not step.bodies else self._placer.backends:
+            if backend != REFERENCE and (problem := _compare(trial, backend)):
+                return Verdict("disagreement", f"{backend} against numpy: {problem}")
+        return Verdict("ignored" if trial.has_outputs_of(original.trial) else "different")
+
+    def _takers(self, step: Step) -> list[str]:
+        backends = self._placer.backends.items() if step.verdict == "ready" else ()
+        return [name for name, each in backends if not isinstance(each.lower(step), Refusal)]
+
+    def _run_original(self, subgraph: int, node: int) -> _Original:
+        step = _find(self._plan, subgraph, node)
+        if step is not None and _stands_alone(step):
+            content = _cut_out(step)
+            if trial := self._attempt(read_model(content)):
+                return _Original(True, content, trial)
+        return _Original(False, None, self._whole())
+
+    def _attempt(self, model: Model) -> Trial | None:
+        try:
+            return Trial.run(model, self._seed)
+        except ModelError:
+            return None
+
+
+def _compare(trial: Trial, backend: str) -> str | None:
+    try:
+        return trial.disagreement(backend)
+    except ModelError as error:
+        return f"it is refused with {_summary(error.diagnostics[0])}"
+
+
+def _find(plan: Plan, subgraph: int, node: int) -> Step | None:
+    """A subgraph is analysed once for each caller. Prefer a call in which the node runs."""
+    steps = (graph.steps[node] for graph in plan.graphs if graph.index == subgraph)
+    return min(steps, key=lambda step: step.verdict == "folded", default=None)
+
+
+def _stands_alone(step: Step) -> bool:
+    values = (*step.operands, *step.outputs)
+    return bool(step.outputs) and all(value.type not in ("resource", "variant") for value in values)
+
+
+def _cut_out(step: Step) -> bytes:
+    return write_model(export_steps([step], outputs=step.outputs))
+
+
+def _bytes_touched(step: Step) -> int:
+    return sum(value.nbytes for value in (*step.operands, *step.outputs))
+
+
+def _summary(finding: Diagnostic) -> str:
+    return " ".join(filter(None, [finding.code, finding.location and f"at {finding.location}"]))

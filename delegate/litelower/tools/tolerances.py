@@ -1,0 +1,179 @@
+"""How far two results of one tensor are apart, and how far they may be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.quant.fixed_point import dequantize
+from litelower_models.diagnostics import brackets
+from litelower_models.graph import Array
+
+NODE_STEPS = 1  # one quantized node on a fast back end
+NODE_TOLERANCE = 1e-5  # one float node, of the largest magnitude in the tensor
+
+# These bound the relative RMS error.
+FLOAT_TOLERANCE = 1e-3  # several float nodes
+DYNAMIC_RANGE_TOLERANCE = 4e-2  # LiteRT's own paths are about 1e-2 apart on one such node
+QUANTIZED_TOLERANCE = 5e-2  # and 3% or more on a whole quantized network
+LARGEST_TOLERANCE = 0.5  # zeros are 1 away from anything, so no spread may excuse them
+CONVERSION_TOLERANCES = {"none": FLOAT_TOLERANCE, "float16": 2e-2, "dynamic": 0.2, "int8": 0.3}
+
+_UNLIKE_RANGES = 8  # the ratio of peaks at which slices of a tensor count as separate parts
+_FEWEST_PER_SLICE = 16  # fewer elements say too little about a slice's range
+_FLOAT_NOISE = 1e-6  # of the tensor's peak
+_SCORE_NOISE = 1 / 256  # among probabilities
+
+
+@dataclass(frozen=True)
+class Difference:
+    """In real numbers, over all calls."""
+
+    name: str
+    relative_rms: float  # of the larger of the two
+    largest: float
+    steps: int | None  # `largest` in quantization steps, where both are quantized alike
+    unequal: float  # the share of elements that differ at all
+    is_flat: bool = False  # both hold one number throughout, so that agreeing proves little
+    mismatch: str | None = None  # why the elements cannot be paired
+    part: str | None = None  # a part with a smaller range that is further apart, as "[:, 4:7]"
+    part_rms: float = 0.0
+    blank: str | None = None  # "first" or "second": it has one number where the other has many
+
+    @property
+    def error(self) -> float:
+        """The relative RMS error of the whole tensor or of its worst part."""
+        return max(self.relative_rms, self.part_rms)
+
+    def beyond(self, tolerance: float) -> str | None:
+        """Why this is not within `tolerance`, if it is not. A blank result is within none."""
+        if self.mismatch:
+            return self.mismatch
+        place = f" in {self.part}" if self.part else ""
+        if self.blank:
+            return f"the {self.blank} result is one number throughout{place}, and the other is not"
+        if self.error <= tolerance:
+            return None
+        return f"the relative RMS error is {self.error:.2g}{place}, over {tolerance:.2g}"
+
+
+def allowance(
+    spreads: Iterable[Difference], least: float = FLOAT_TOLERANCE, most: float = LARGEST_TOLERANCE
+) -> float:
+    """The tolerance where rounding is amplified: twice the spread among trusted results."""
+    return min(max([least, *(2 * spread.error for spread in spreads)]), most)
+
+
+def is_quantized(steps: Iterable[Step]) -> bool:
+    """Whether any of them rounds to quantization steps, here or in the subgraphs that it calls."""
+    return any(
+        any(value.quant for value in (*step.operands, *step.outputs))
+        or any(is_quantized(body.steps) for body in step.bodies)
+        for step in steps
+        if step.verdict != "folded"
+    )
+
+
+def differences(
+    first: Sequence[Sequence[Array]], second: Sequence[Sequence[Array]], values: Sequence[Value]
+) -> list[Difference]:
+    """For each of `values`, from the outputs of each call on two engines."""
+    return [
+        difference(v.tensor.name, [c[i] for c in first], [c[i] for c in second], v, v)
+        for i, v in enumerate(values)
+    ]
+
+
+def difference(
+    name: str,
+    first: Sequence[Array],
+    second: Sequence[Array],
+    value: Value | None = None,
+    other: Value | None = None,
+) -> Difference:
+    """Each side has one array for each call, and is dequantized if its value is quantized.
+
+    NaN equals NaN, and an infinity equals itself.
+    """
+    for a, b in zip(first, second, strict=True):
+        if a.shape != b.shape:
+            mismatch = f"the shapes are {brackets(a.shape)} and {brackets(b.shape)}"
+            return Difference(name, math.inf, math.inf, None, 1.0, mismatch=mismatch)
+    a, b = _joined(first, value), _joined(second, other)
+    is_stepped = value and other and value.quant and value.quant.same_as(other.quant)
+    step = float(value.quant.scales.max()) if is_stepped and value and value.quant else 0
+    is_unequal = (a != b) & ((a == a) | (b == b))
+    has_many = a.size > len(first)
+    if not is_unequal.any():
+        return Difference(name, 0.0, 0.0, 0 if step else None, 0.0, has_many and _is_flat(a))
+    share = float(is_unequal.mean())
+    if a.dtype.kind in "OS" or b.dtype.kind in "OS":
+        return Difference(name, share, math.inf, None, share)
+    a, b = (x.astype(np.result_type(x, np.float64)) for x in (a, b))
+    with np.errstate(all="ignore"):
+        gaps = np.where(is_unequal, np.nan_to_num(np.abs(a - b), nan=math.inf, posinf=math.inf), 0)
+
+    def measure(part: str | None, where: Array) -> tuple[bool, float, str | None, str | None]:
+        x, y, gap = a[where], b[where], gaps[where]
+        with np.errstate(all="ignore"):
+            scale = max(np.linalg.norm(each[np.isfinite(each)]) for each in (x, y))
+            error = float(np.linalg.norm(gap) / scale)
+        is_lost = has_many and error > FLOAT_TOLERANCE and gap.max() > 1.5 * step
+        flat = [side for side, each in (("first", x), ("second", y)) if _is_flat(each)]
+        blank = flat[0] if is_lost and len(flat) == 1 else None
+        return blank is not None, error, part, blank
+
+    whole, largest = measure(None, np.ones(a.shape, bool)), float(gaps.max())
+    parts = (measure(*part) for part in _parts(a, b, gaps, 1.5 * step))
+    _, error, part, blank = max([whole, *parts], key=lambda found: found[:2])
+    steps = round(largest / step) if step else None
+    part_rms = error if part else 0.0
+    return Difference(name, whole[1], largest, steps, share, False, None, part, part_rms, blank)
+
+
+def _joined(arrays: Sequence[Array], value: Value | None) -> Array:
+    """The calls along a new first axis, or flat where their shapes differ."""
+    real = [dequantize(array, value) for array in arrays] if value and value.quant else arrays
+    if len({array.shape for array in real}) == 1:
+        return np.stack(real)
+    return np.concatenate([array.ravel() for array in real])
+
+
+def _is_flat(array: Array) -> bool:
+    return bool((array == array.flat[0]).all())
+
+
+def _parts(a: Array, b: Array, gaps: Array, rounding: float) -> Iterator[tuple[str, Array]]:
+    """Slices that differ, and whose range is so far below the rest's that the rest would hide it.
+
+    A detector's scores, for one, share a tensor with boxes that are hundreds of times as large.
+    """
+    sizes = np.maximum(*(np.nan_to_num(np.abs(x), posinf=0) for x in (a, b)))
+    rounding = max(rounding, _FLOAT_NOISE * float(sizes.max()))
+    for axis in range(1, a.ndim):
+        if a.size < _FEWEST_PER_SLICE * a.shape[axis]:
+            continue
+        peaks = sizes.max(tuple(i for i in range(a.ndim) if i != axis), keepdims=True)
+        levels = np.unique(peaks[peaks > 0])
+        for below in np.flatnonzero(levels[1:] >= _UNLIKE_RANGES * levels[:-1]):
+            is_small = (peaks > 0) & (peaks <= levels[below])
+            where = np.broadcast_to(is_small, a.shape)
+            # Neither an unlikely class among probabilities nor a nearly dead ReLU is a part.
+            is_unlikely = levels[below + 1] <= 1 and (a[where].real >= 0).all()
+            noise = max(rounding, _SCORE_NOISE * is_unlikely)
+            if gaps[where].max() > noise and (sizes[where] > 0).mean() > 0.5:
+                yield _subscript(axis - 1, np.flatnonzero(is_small).tolist()), where
+
+
+def _subscript(axis: int, indices: list[int]) -> str:
+    first, last = indices[0], indices[-1]
+    if last - first + 1 == len(indices):
+        chosen = f"{first}:{last + 1}"
+    else:
+        chosen = f"[{', '.join(map(str, indices[:4]))}{', ...' * (len(indices) > 4)}]"
+    return f"[{':, ' * axis}{chosen}]"

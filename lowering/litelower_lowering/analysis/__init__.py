@@ -1,0 +1,1 @@
+"""Validate a model's nodes, infer their shapes and fold their constants."""

@@ -1,0 +1,1 @@
+"""Write LLVM IR: vectors, loops, addresses and elementary functions."""

@@ -1,0 +1,137 @@
+"""Vector exp, log, tanh and erf in float32, within a few ulp and right at infinities and NaN.
+
+The polynomials are minimax fits of the relative error, from the constant term up.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from litelower_lowering.backends.jit.codegen.ir import Vec
+
+# Adding this leaves a float's nearest integer in the low bits of the sum.
+_ROUNDER = 1.5 * 2**23
+_EXPONENT_BIAS, _MANTISSA_BITS = 127, 23
+_LN2_HIGH = 0.693145751953125  # short enough for its products with exponents to be exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_LOWEST_NORMAL_POWER = -87.3
+
+# (exp(r) - 1) / r and (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2
+_EXP = (0.999999702, 0.499991506, 0.166676357, 0.0418979302, 0.00829031412)
+_EXPM1 = (0.49999997, 0.166665435, 0.0416672006, 0.008366514, 0.00138825213)
+# log(erfc(a)) / a for 0 <= a <= 4
+_LOG_ERFC = (
+    -1.12837923, -0.636616468, -0.102814414, 0.0193217136, -0.000205713077, -0.00125174888,
+    0.000381001475, -4.07080479e-05,
+)  # fmt: skip
+# (log(1 + f) - f) / f^2 for 1 + f between the square roots of 1/2 and 2
+_LOG1P = (
+    -0.499999911, 0.333339512, -0.250017554, 0.199620724, -0.1657051, 0.149179786, -0.143075079,
+    0.087348111,
+)  # fmt: skip
+# (sin(r) - r) / r^3 in r^2, for |r| <= pi / 2
+_SINE = (-0.166666597, 0.00833306462, -0.000198094727, 2.60547495e-06)
+_LARGEST_REDUCED = 2.0**20  # beyond it, a double's digits of pi are too few
+
+
+def nearest(x: Vec) -> Vec:
+    """Round numbers below 2^22 to the nearest integer, ties to even."""
+    return x + _ROUNDER - _ROUNDER
+
+
+def exp(x: Vec) -> Vec:
+    x = x.at_least(-104).at_most(89)
+    n = x.fma(math.log2(math.e), _ROUNDER) - _ROUNDER
+    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+    near_one = (r * r).fma(_polynomial(r, _EXPM1), r) + 1
+    # Two factors, as 2^n alone may be no normal number where the result is one.
+    half = nearest(n * 0.5)
+    return near_one * _power_of_two(half) * _power_of_two(n - half)
+
+
+def exp_of_negative(x: Vec) -> Vec:
+    """exp for x <= 0, with zero in place of subnormal results."""
+    scale, r = _reduce(x)
+    power = (r * scale).fma(_polynomial(r, _EXP), scale)
+    return x.compare("slt", _LOWEST_NORMAL_POWER).select(x.like(0), power)
+
+
+def logistic_divisor(x: Vec) -> Vec:
+    """1 + exp(-x). At the lower clamp the scale is infinite, which is what dividing needs."""
+    scale, r = _reduce(x.at_least(-89).at_most(20), sign=-1)
+    return scale.fma(r.fma(_polynomial(r, _EXP, sign=-1), 1), 1)
+
+
+def tanh(x: Vec) -> Vec:
+    below = _expm1(x.intrinsic("fabs").at_most(10) * -2)
+    return (below / (below + 2)).intrinsic("copysign", x)
+
+
+def erf(x: Vec) -> Vec:
+    size = x.intrinsic("fabs").at_most(4)
+    return _expm1(size * _polynomial(size, _LOG_ERFC)).intrinsic("copysign", x)
+
+
+def log(x: Vec) -> Vec:
+    is_subnormal = x.compare("slt", 2.0**-126)
+    bits = is_subnormal.select(x * 2.0**_MANTISSA_BITS, x).bits_as("i32")
+    exponent = (bits - 0x3F3504F3).binary("ashr", _MANTISSA_BITS)  # the bits of sqrt(1/2)
+    f = (bits - exponent.binary("shl", _MANTISSA_BITS)).bits_as("float") - 1
+    n = exponent.cast("sitofp", "float") - is_subnormal.select(x.like(_MANTISSA_BITS), 0)
+    result = n.fma(_LN2_HIGH, n.fma(_LN2_LOW, (f * f).fma(_polynomial(f, _LOG1P), f)))
+    result = x.compare("slt", math.inf).select(result, x)
+    at_edge = x.compare("eq", 0).select(x.like(-math.inf), math.nan)
+    return x.compare("sle", 0).select(at_edge, result)
+
+
+def sine(x: Vec, *, is_cosine: bool = False) -> Vec:
+    wide = x.cast("fpext", "double")
+    turns = wide.fma(1 / math.pi, 0.5 * is_cosine).intrinsic("rint")
+    # A cosine is a sine half a turn further on.
+    halves = turns.fma(1, -0.5) if is_cosine else turns
+    r = halves.fma(-math.sin(math.pi), halves.fma(-math.pi, wide)).cast("fptrunc", "float")
+    sign = turns.cast("fptrunc", "float").to_nearest_integer().binary("shl", 31)
+    r = r.bits_as("i32").binary("xor", sign).bits_as("float")
+    result = (r * r * r).fma(_polynomial(r * r, _SINE), r)
+    is_large = x.intrinsic("fabs").compare("sge", _LARGEST_REDUCED)
+    with x.code.when(is_large.any(), [result]) as chosen:
+        chosen[0] = is_large.select(x.intrinsic("cos" if is_cosine else "sin"), result)
+    return chosen[0]
+
+
+def expm1_of_negative(x: Vec) -> Vec:
+    return _expm1(x.at_least(-20))
+
+
+def hypot(x: Vec, y: Vec) -> Vec:
+    """In double precision, where the squares cannot overflow."""
+    x, y = x.cast("fpext", "double"), y.cast("fpext", "double")
+    return x.fma(x, y.fma(y, 0)).intrinsic("sqrt").cast("fptrunc", "float")
+
+
+def _expm1(x: Vec) -> Vec:
+    scale, r = _reduce(x)
+    return scale.fma((r * r).fma(_polynomial(r, _EXPM1), r), scale - 1)
+
+
+def _reduce(x: Vec, sign: int = 1) -> tuple[Vec, Vec]:
+    """2^n and a small r such that exp(sign * x) = 2^n * exp(sign * r)."""
+    shifted = x.fma(sign * math.log2(math.e), _ROUNDER + _EXPONENT_BIAS)
+    n = shifted - (_ROUNDER + _EXPONENT_BIAS)
+    scale = shifted.bits_as("i32").binary("shl", _MANTISSA_BITS).bits_as("float")
+    return scale, n.fma(-sign * math.log(2), x)
+
+
+def _power_of_two(n: Vec) -> Vec:
+    shifted = n + (_ROUNDER + _EXPONENT_BIAS)
+    return shifted.bits_as("i32").binary("shl", _MANTISSA_BITS).bits_as("float")
+
+
+def _polynomial(x: Vec, coefficients: Sequence[float], sign: int = 1) -> Vec:
+    """With a sign of -1 this is -p(-x)."""
+    signed = [c * sign ** (power + 1) for power, c in enumerate(coefficients)]
+    result = x.like(signed[-1])
+    for coefficient in reversed(signed[:-1]):
+        result = result.fma(x, coefficient)
+    return result

@@ -1,0 +1,1 @@
+"""What kernels are described with: strided views of buffers, and expressions over them."""

@@ -1,0 +1,148 @@
+"""Elementwise expressions over views. Any kernel can evaluate one on the values it produces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from litelower_lowering.backends.jit.ir.views import View
+
+_TESTS = frozenset({"slt", "sle", "sgt", "sge", "eq", "ne", "sign_bit"})
+_SLOW = {
+    1: ("exp", "expm1", "log", "logistic_divisor", "tanh", "erf", "sqrt", "sin", "cos", "tabled"),
+    2: ("div", "pow"),
+}
+_QUICK = {
+    0: ("constant", "produced"),
+    1: ("cast", "bits", "round", "lrint", "rint", "floor", "ceil", "neg", "fabs", "sign_bit"),
+    2: (
+        *("add", "sub", "mul", "srem", "max", "min", "hypot", "and", "or", "xor", "shl", "ashr"),
+        *_TESTS - {"sign_bit"},
+    ),
+    3: ("select", "fma"),
+}
+# Every operation but "load", whose displacement is optional, with its number of arguments.
+ARITY = {op: count for ops in (_SLOW, _QUICK) for count in ops for op in ops[count]}
+_SLOW_OPS = frozenset(op for ops in _SLOW.values() for op in ops)
+
+
+class Expr:
+    """A node of an expression. `detail` is a load's view, a constant's value or rounding limits."""
+
+    __slots__ = ("_nodes", "args", "detail", "op", "type")
+
+    def __init__(self, op: str, type: str, args: tuple[Expr, ...] = (), detail: Any = None) -> None:
+        self.op, self.type, self.args, self.detail = op, type, args, detail
+        self._nodes: list[Expr] | None = None
+
+    def like(self, other: Expr | float) -> Expr:
+        return other if isinstance(other, Expr) else constant(other, self.type)
+
+    def apply(self, op: str, *others: Expr | float) -> Expr:
+        args = (self, *map(self.like, others))
+        return Expr(op, "bool" if op in _TESTS else "int32" if op == "lrint" else self.type, args)
+
+    def __add__(self, other: Expr | float) -> Expr:
+        return self if other == 0 else self.apply("add", other)
+
+    def __sub__(self, other: Expr | float) -> Expr:
+        return self if other == 0 else self.apply("sub", other)
+
+    def __mul__(self, other: Expr | float) -> Expr:
+        return self if other == 1 else self.apply("mul", other)
+
+    def __truediv__(self, other: Expr | float) -> Expr:
+        return self if other == 1 else self.apply("div", other)
+
+    def select(self, if_true: Expr, if_false: Expr | float) -> Expr:
+        return Expr("select", if_true.type, (self, if_true, if_true.like(if_false)))
+
+    def cast(self, type: str) -> Expr:
+        return self if type == self.type else Expr("cast", type, (self,))
+
+    def clamp(self, low: float, high: float) -> Expr:
+        result = self if low == -np.inf else self.apply("max", low)
+        return result if high == np.inf else result.apply("min", high)
+
+    def round(self, low: int, high: int) -> Expr:
+        """The nearest integer within limits, still as a float."""
+        if self.op == "round" and max(low, self.detail[0]) <= min(high, self.detail[1]):
+            return self.args[0].round(max(low, self.detail[0]), min(high, self.detail[1]))
+        return Expr("round", "float32", (self,), (low, high))
+
+    def nodes(self) -> list[Expr]:
+        """Every node once, each after its arguments."""
+        if not self.args:
+            return [self]
+        if self._nodes is None:
+            below = (node for arg in self.args for node in arg.nodes())
+            self._nodes = list(dict.fromkeys(below))
+        return [*self._nodes, self]
+
+    def is_slow(self) -> bool:
+        """Whether it has an operation that takes many registers and a long time."""
+        return any(node.op in _SLOW_OPS for node in self.nodes())
+
+    def views(self) -> list[View]:
+        return [node.detail for node in self.nodes() if node.op == "load"]
+
+    def rewrite(self, replace: Callable[[Expr], Expr]) -> Expr:
+        """A copy with `replace` applied to each node, after its arguments."""
+        done: dict[Expr, Expr] = {}
+        for node in self.nodes():
+            args = tuple(done[arg] for arg in node.args)
+            same = node if args == node.args else Expr(node.op, node.type, args, node.detail)
+            done[node] = replace(same)
+        return done[self]
+
+    def with_fused_products(self) -> Expr:
+        """A copy in which a float product that is then added is not rounded in between."""
+
+        def fused(node: Expr) -> Expr:
+            if node.op == "add" and node.type == "float32":
+                for product, addend in (node.args, node.args[::-1]):
+                    if product.op == "mul":
+                        return Expr("fma", "float32", (*product.args, addend))
+            return node
+
+        return self.rewrite(fused) if any(node.op == "mul" for node in self.nodes()) else self
+
+    def with_produced(self, total: Expr) -> Expr:
+        """A copy that finishes `total` in place of what its kernel produces."""
+        return self.rewrite(lambda node: total if node.op == "produced" else node)
+
+    def with_views(self, change: Callable[[View], View]) -> Expr:
+        return self.rewrite(
+            lambda n: Expr("load", n.type, n.args, change(n.detail)) if n.op == "load" else n
+        )
+
+    def structure(self, slots: Sequence[View]) -> Hashable:
+        """What tells its code from that of other expressions."""
+        numbers = {node: number for number, node in enumerate(self.nodes())}
+        return tuple(
+            (
+                node.op,
+                node.type,
+                slots.index(node.detail) if node.op == "load" else repr(node.detail),
+                *(numbers[arg] for arg in node.args),
+            )
+            for node in numbers
+        )
+
+
+def constant(number: float, type: str = "float32") -> Expr:
+    with np.errstate(over="ignore"):
+        value = float(np.float32(number)) if type == "float32" else int(number)
+    return Expr("constant", type, detail=value)
+
+
+def load(view: View, displacement: Expr | None = None) -> Expr:
+    """A view's elements, each taken `displacement` elements further on in the buffer."""
+    return Expr("load", view.buffer.type, () if displacement is None else (displacement,), view)
+
+
+def produced(type: str = "float32") -> Expr:
+    """What the kernel that evaluates the expression has just computed."""
+    return Expr("produced", type)

@@ -1,0 +1,1 @@
+"""Compile kernels, load them with their table of calls, and run them on threads."""

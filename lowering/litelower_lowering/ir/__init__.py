@@ -1,0 +1,1 @@
+"""The types that the stages pass on: values, steps, graphs and operator definitions."""

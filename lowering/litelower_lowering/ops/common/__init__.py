@@ -1,0 +1,1 @@
+"""Checks and geometry that several families of operators share."""

@@ -1,0 +1,94 @@
+"""Rewrite a model into one with the same outputs that stock LiteRT loads and XNNPACK takes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from litelower_lowering.ir.steps import Graph
+from litelower_lowering.ops.control_flow import While
+from litelower_lowering.rewrite.editing import Change, Editor, copy_model
+from litelower_lowering.rewrite.patterns import fold, rewrite_for_xnnpack, select_as_prelu
+from litelower_lowering.rewrite.rebatching import rebatch
+from litelower_lowering.rewrite.repairs import (
+    avoid_hazard,
+    repair_product,
+    repair_reshape,
+    repair_tensors,
+)
+from litelower_lowering.rewrite.sizing import Knowledge, Resizes, Sizing
+from litelower_models.graph import Model
+
+__all__ = ["Change", "Rewritten", "rewrite_model"]
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    model: Model
+    changes: tuple[Change, ...]  # under the node indices of the source
+    # Input shapes at which `model` is well-formed. There are several if dimensions stay open.
+    trials: tuple[Resizes, ...]
+    unbatched: Callable[[Resizes], Resizes]  # from a trial's shapes to those for the source
+
+
+def rewrite_model(
+    model: Model, resizes: Resizes | None = None, batch: int | None = None
+) -> Rewritten:
+    """Leaves `model` as it is, and runs nothing. Tensors keep their indices and names.
+
+    Raises ModelError if the model is ill-formed, with the new shapes if any are given.
+    """
+    changes: list[Change] = []
+    sizing = Sizing(model, resizes or {}, batch)
+    if batch is not None:
+        model = rebatch(model, sizing, changes)
+    trials, analyses = zip(*sizing.analyses(model), strict=True)
+    result = copy_model(model)
+    entries = analyses[-1].entries
+    uses = Counter(graph.index for entry in entries.values() for graph in entry.walk())
+    edited = set()
+    for index, entry in entries.items():
+        views = [analysis.entries[index] for analysis in analyses]
+        is_open = sizing.is_open(index)
+        for graph in [entry] if is_open else _with_plain_bodies(entry):
+            if uses[graph.index] == 1:
+                known = Knowledge(views if graph is entry else [graph], sizing)
+                _rewrite(Editor(result, graph, changes), known)
+                edited.add(graph.index)
+    # The other subgraphs serve several shapes, so only what the file itself states is touched.
+    others = {g.index: g for e in entries.values() for g in e.walk() if g.index not in edited}
+    for graph in others.values():
+        editor = Editor(result, graph, changes)
+        for step in graph.steps:
+            repair_reshape(editor, step, None)
+        editor.finish()
+    repair_tensors(result, changes)
+    return Rewritten(result, tuple(changes), trials, sizing.unbatched)
+
+
+def _with_plain_bodies(graph: Graph) -> Iterator[Graph]:
+    """All but those under an unrolled loop, which stand for single iterations."""
+    yield graph
+    for step in graph.steps:
+        if not (isinstance(step.op, While) and step.op.chain is not None):
+            for body in step.bodies:
+                yield from _with_plain_bodies(body)
+
+
+def _rewrite(editor: Editor, known: Knowledge) -> None:
+    editor.declare_shapes(known.declarations())
+    for step in editor.graph.steps:
+        for rule in (
+            fold,
+            select_as_prelu,
+            repair_reshape,
+            repair_product,
+            avoid_hazard,
+            rewrite_for_xnnpack,
+        ):
+            if step.op is not None or rule is repair_reshape:
+                rule(editor, step, known)
+            if editor.has_replaced(step):
+                break
+    editor.finish()

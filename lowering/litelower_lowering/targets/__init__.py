@@ -1,0 +1,1 @@
+"""Other runtimes, which are predicted and never run: what each takes, and why not."""

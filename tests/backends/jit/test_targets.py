@@ -1,0 +1,36 @@
+"""Generated nodes on the targets that are not the host's best."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import litelower
+from litelower_lowering.backends.jit import JitBackend
+from support import jit, oracle
+from support.generators import GENERATORS, cases
+from support.nodes import check
+
+pytestmark = jit.needs_jit
+
+NEEDS_C_LIBRARY = {"SIN", "COS", "POW"}  # the emulated program has none
+NEEDS_CONSTANTS = {"FLOOR_DIV", "FLOOR_MOD"}  # as divisors, which the generators rarely make
+OPERATORS = sorted(JitBackend.operators() & GENERATORS.keys() - NEEDS_CONSTANTS)
+
+
+@pytest.mark.parametrize("op", OPERATORS)
+def test_nodes_match_litert_on_other_targets(op):
+    names = [n for n in jit.NAMES[1:] if n != "neon-dot" or op not in NEEDS_C_LIBRARY]
+    pending = (case for seed in range(100, 160) for case in cases(op, seed))
+    for name, side in zip(names, itertools.cycle(["end", "start"])):
+        with jit.on_target(name), jit.guard_pages(side):
+            assert any(check(op, "jit", case, case.results()) for case in pending)
+
+
+@pytest.mark.parametrize("op", sorted(NEEDS_CONSTANTS))
+def test_integers_are_divided_by_a_constant(op):
+    b, calls = litelower.Builder(), [[np.array([*range(-20, 20), -(2**31), 2**31 - 1], np.int32)]]
+    b.node(op, [b.input([42], "int32"), b.constant(7)], [b.output([42], "int32")])
+    oracle.assert_runs_on(b.build(), "jit")
+    ((actual,),) = oracle.run_litelower(b.build(), calls, ["jit"])
+    oracle.assert_matches(actual, oracle.run_litert(b.build(), calls)[0][0])

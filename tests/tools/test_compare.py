@@ -1,0 +1,178 @@
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import litelower
+from litelower.tools.compare import engines
+from litelower.tools.tolerances import difference
+from litelower_lowering.analysis.export import new_value
+from litelower_models.sample import digit_model
+from support import corpus
+from support.cli import litelower as command
+from support.oracle import relative_rms, run_litert
+
+
+def transpose_into_matmul(before=0, after=0):
+    """Stock XNNPACK gets this pair wrong when it fuses them. Other nodes stand around it."""
+    b, shape = litelower.Builder(), [1, 4, 4, 4]
+    x = b.input(shape)
+    for _ in range(before):
+        b.node("TANH", [x], [x := b.tensor(shape)])
+    b.node("TRANSPOSE", [x, b.constant([0, 3, 1, 2])], [turned := b.tensor(shape)])
+    if before:
+        b.node("NEG", [x], [b.output(shape)])
+    b.node("BATCH_MATMUL", [turned, turned], [x := b.tensor(shape)], "BatchMatMulOptions")
+    for _ in range(after):
+        b.node("ADD", [x, x], [x := b.tensor(shape)], "AddOptions")
+    b.graph.outputs += (x,)
+    return b.build()
+
+
+@pytest.fixture
+def stock_fault():
+    model = transpose_into_matmul()
+    calls = [litelower.random_inputs(model)]
+    if relative_rms(run_litert(model, calls, "xnnpack"), run_litert(model, calls)) < 1e-3:
+        pytest.skip("this LiteRT no longer has the fault")
+
+
+def chain(type="float32", third=0.5, **quantization):
+    """Five multiplications by a half; `third` is the factor of node 2."""
+    b = litelower.Builder()
+    x = b.input([1, 64], type, name="x", **quantization)
+    for index, factor in enumerate([0.5, 0.5, third, 0.5, 0.5]):
+        if quantization:
+            constant = b.constant([round(factor * 100)], type, scale=0.01)
+            quantization["scale"] /= 2
+        else:
+            constant = b.constant([factor])
+        y = b.tensor([1, 64], type, name=f"layer{index}", **quantization)
+        b.node("MUL", [x, constant], [x := y], "MulOptions")
+    b.graph.outputs = (x,)
+    return b.build()
+
+
+@pytest.mark.parametrize(("before", "after", "nodes"), [(0, 0, (0, 1)), (5, 4, (5, 7))])
+@pytest.mark.parametrize("pair", [None, ["litert", "litert-reference"], ["xnnpack", "litert"]])
+def test_a_fault_that_needs_fusion_is_found_and_blamed(stock_fault, before, after, nodes, pair):
+    result = litelower.compare(transpose_into_matmul(before, after), engines=pair)
+    assert not result.agree
+    place = result.divergence
+    assert (place.node, place.op, place.nodes) == (nodes[-1], "BATCH_MATMUL", nodes)
+    assert place.blamed == "litert"
+
+
+def test_the_saved_subgraph_shows_the_fault(stock_fault, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("model.tflite").write_bytes(transpose_into_matmul(5, 4))
+    result = command("compare", "model.tflite", "--save", "small.tflite")
+    assert result.exit_code == 1
+    assert "First to diverge: node 7 BATCH_MATMUL" in result.stdout
+    assert "At fault: stock LiteRT with XNNPACK" in result.stdout
+    calls = [[np.load("small.npz")["input0"]]]
+    stock, exact = (run_litert("small.tflite", calls, path) for path in ("xnnpack", "reference"))
+    assert relative_rms(stock, exact) > 0.1
+    again = command("compare", "small.tflite", "--input", "small.npz", "--format", "json")
+    assert json.loads(again.stdout)["divergence"]["nodes"] == [0, 1]
+    assert command("compare", "model.tflite", "--save", "model.tflite").exit_code == 2
+
+
+@pytest.mark.parametrize("engine", [name for name in engines.DESCRIPTIONS if name != "numpy"])
+def test_every_engine_agrees_on_a_sound_model(engine):
+    result = litelower.compare(digit_model(), engines=["numpy", engine])
+    assert result.agree
+    assert result.outputs[0].relative_rms < 1e-5
+
+
+@pytest.mark.parametrize("settings", [{}, {"type": "int8", "scale": 0.1}])
+def test_a_fault_of_our_own_is_blamed_on_us(monkeypatch, settings):
+    from litelower_lowering.backends import numpy as backend
+
+    make_kernel = backend.static_kernel
+
+    def faulty(step, runtime):
+        kernel = make_kernel(step, runtime)
+        is_hit = step.label == "layer3"
+        return (lambda *inputs: [kernel(*inputs)[0] // 2]) if is_hit else kernel
+
+    monkeypatch.setattr(backend, "static_kernel", faulty)
+    place = litelower.compare(chain(**settings), engines=["litert", "numpy"]).divergence
+    assert (place.nodes, place.blamed) == ((3,), "numpy")
+
+
+def test_a_fault_that_all_of_litert_shares_is_not_blamed_on_us():
+    b = litelower.Builder()  # LiteRT's BATCH_MATMUL reads per-channel scales as a scale of 0
+    weights = b.constant(100 * np.eye(4, dtype=np.int8), scale=[0.01, 0.02, 0.01, 0.02], axis=1)
+    x, y = b.input([2, 4], "int16", scale=1e-4), b.output([2, 4], "int16", scale=2e-4)
+    b.node("BATCH_MATMUL", [x, weights], [y], "BatchMatMulOptions")
+    place = litelower.compare(b.build(), engines=["numpy", "litert"]).divergence
+    assert (place.blamed, place.referee) == ("litert", "float arithmetic")
+
+
+def test_an_engine_that_cannot_run_a_node_is_blamed():
+    b = litelower.Builder()
+    x, shape = b.tensor([1, 4]), [1, 1, 1, 1, 1, 1, 4]  # XNNPACK claims rank 7, and then fails
+    b.node("TANH", [b.input([1, 4])], [x])
+    b.node("RESHAPE", [x, b.constant(shape)], [x := b.tensor(shape)])
+    dense = [x, b.constant(np.eye(4, dtype=np.float32)), None]
+    b.node("FULLY_CONNECTED", dense, [b.output(shape)], "FullyConnectedOptions", keep_num_dims=True)
+    result = litelower.compare(b.build())
+    assert (result.divergence.nodes, result.divergence.blamed) == ((2,), "litert")
+    assert result.notes[0].startswith("litert cannot run the model")
+
+
+def test_quantizing_activations_on_the_fly_is_no_fault():
+    b = litelower.Builder()
+    x = b.tensor([1, 32])
+    b.node("MUL", [b.input([1, 32]), b.constant([500.0] + [1.0] * 31)], [x], "MulOptions")
+    weights = b.constant(100 * np.eye(32, dtype=np.int8)[1:], scale=0.01)  # blind to the outlier
+    b.node("FULLY_CONNECTED", [x, weights, None], [b.output([1, 31])], "FullyConnectedOptions")
+    result = litelower.compare(b.build(), engines=["litert", "litert-reference"])
+    assert result.outputs[0].relative_rms > 0.5
+    assert result.divergence is None
+    assert not result.agree  # no node is at fault, but nothing excuses such outputs
+
+
+def test_two_files():
+    assert litelower.compare(chain(), chain()).agree
+    result = litelower.compare(chain(), chain(third=0.6))
+    assert (result.agree, result.divergence.node) == (False, 2)
+    assert result.outputs[0].relative_rms == pytest.approx(1 / 6)
+
+
+def test_a_float_model_against_its_quantized_twin():
+    twin = chain("int8", scale=1 / 127)
+    assert 0 < litelower.compare(chain(), twin, tolerance=0.02).outputs[0].relative_rms < 0.02
+    assert not litelower.compare(chain(), twin, tolerance=1e-4).agree
+
+
+def test_flat_outputs_are_pointed_out():
+    assert "proves little" in litelower.compare(chain(third=0.0)).notes[0]
+
+
+def test_nan_equals_only_nan():
+    def gap(a, b):
+        value = new_value((2,), "float32")
+        return difference("x", [np.float32(a)], [np.float32(b)], value, value).relative_rms
+
+    assert gap([np.nan, np.inf], [np.nan, np.inf]) == 0
+    assert gap([np.nan, 1], [1, 1]) == gap([np.inf, 1], [-np.inf, 1]) == math.inf
+
+
+@pytest.mark.parametrize("pair", [["numpy"], ["numpy", "numpy"], ["numpy", "gpu"]])
+def test_engines_are_checked(pair):
+    with pytest.raises(ValueError, match="engine"):
+        litelower.compare(digit_model(), engines=pair)
+
+
+def test_an_ill_formed_model_never_reaches_stock_litert():
+    with pytest.raises(litelower.ModelError):
+        litelower.compare(digit_model(broken=True), engines=["litert", "litert-builtin"])
+
+
+@corpus.each_model(["coral_mobilenet_v1_025_128_uint8", "mlperf_kws_hybrid", "mlperf_vww_int8"])
+def test_rounding_in_real_networks_is_no_fault(name):
+    assert litelower.compare(corpus.path(name), engines=["numpy", "litert"]).agree
