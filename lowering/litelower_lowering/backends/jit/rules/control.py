@@ -5,14 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from litelower_lowering.backends.base import Refusal
+from litelower_lowering.backends.jit.ir.expressions import constant
 from litelower_lowering.backends.jit.ir.views import View, like
+from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
 from litelower_lowering.backends.jit.kernels.sequence import Item, Jump, Label
 from litelower_lowering.backends.jit.rules.base import Refused, lower, require, rule
-from litelower_lowering.backends.jit.rules.lowering import Emit, Lowering, buffer_for, stored_shape
+from litelower_lowering.backends.jit.rules.lowering import (
+    Emit,
+    Lowering,
+    buffer_for,
+    stored_shape,
+    zero_point,
+)
 from litelower_lowering.ir.steps import Graph, Step
 from litelower_lowering.ir.values import Value
 from litelower_lowering.ops.control_flow import Call, If, While
 from litelower_lowering.ops.resources import AssignVariable, ReadVariable
+from litelower_lowering.runtime import initial_fill
 
 # Emits a subgraph for the views of its arguments, and gives those of its results. A constant or an
 # empty tensor needs no view.
@@ -50,6 +59,14 @@ def _body(graph: Graph) -> _Body:
     return emit
 
 
+def _restart(b: Lowering, *graphs: Graph) -> None:
+    """LiteRT resets a subgraph's variable tensors each time that it allocates the subgraph."""
+    for value in (value for graph in graphs for value in graph.variable_tensors):
+        state = b.state(value, b.runtime.variable_tensor(value))
+        fill = constant(initial_fill(value) - zero_point(value), state.buffer.type)
+        b.add(Elementwise(state, fill))
+
+
 def _register(value: Value) -> View:
     """A buffer that several paths or turns write."""
     view = like(buffer_for(value), stored_shape(value))
@@ -64,8 +81,11 @@ def _call(step: Step, op: Call) -> Emit:
     bodies = [_body(graph) for graph in op.chain]
 
     def emit(b: Lowering) -> None:
-        views = _views(b, op.arguments(step))
-        for body in bodies:
+        views, allocated_for = _views(b, op.arguments(step)), None
+        for graph, body in zip(op.chain or (), bodies, strict=True):
+            if (shapes := [value.shape for value in graph.inputs]) != allocated_for:
+                allocated_for = shapes
+                _restart(b, graph)
             views = body(b, views)
         _bind(b, step.outputs, views)
 
@@ -79,6 +99,7 @@ def _branch(step: Step, op: Call) -> Emit:
     def emit(b: Lowering) -> None:
         arguments, skip, end = _views(b, op.arguments(step)), Label(), Label()
         results = [None if output.is_constant else _register(output) for output in step.outputs]
+        _restart(b, op.then, op.otherwise)
         b.add(Jump(skip, unless=b.view(step.input())))
         endings: list[list[Item]] = [[Jump(end), skip], [end]]
         for body, after in zip((then, otherwise), endings, strict=True):
@@ -102,6 +123,7 @@ def _loop(step: Step, op: While) -> Emit:
             if view and not op.invariant[i]:
                 carried[i] = changing[i] = _register(step.input(i))
                 b.assign(changing[i], view)
+        _restart(b, op.cond, op.body)
         b.add(start)
         b.add(Jump(end, unless=cond(b, carried)[0]))
         # By way of copies, as one result may be a view of what another overwrites.
