@@ -46,7 +46,8 @@ OUTPUT_SHAPE = Code(
     "output-shape",
     "error",
     "An output's declared shape is fully static and differs from the one that follows from the "
-    "node's inputs and options. One of them is wrong, and nothing tells which.",
+    "node's inputs and options. One of them is wrong, and nothing tells which. If the node is "
+    "right, `litelower convert` declares the inferred shape.",
 )
 DECLARED_SHAPE_IGNORED = Code(
     "declared-shape-ignored",
@@ -71,36 +72,46 @@ UNREAD_OPTION = Code(
 
 def check_signature(step: Step, definition: Operator) -> None:
     """Everything that can be checked without shapes: counts, types and the options table."""
-    _either_way(step, lambda: _check_signature(step, definition))
+    _without_follow_on_faults(step, lambda: _check_signature(step, definition))
 
 
 def resolve(step: Step) -> None:
     """Parse a node and size its outputs."""
     with np.errstate(all="ignore"):  # a corrupt scale may overflow, and the library prints nothing
-        _either_way(step, lambda: _resolve(step))
+        _without_follow_on_faults(step, lambda: _resolve(step))
 
 
-def _either_way(step: Step, check: Callable[[], None]) -> None:
-    """An input that was reported as contradicting its node may be right in either reading."""
+def _without_follow_on_faults(step: Step, check: Callable[[], None]) -> None:
+    """Run `check`, but do not blame this node for what an earlier one was already blamed for.
+
+    Say a pool gives [1,56,56,64] in a tensor that is declared [1,56,51,64]. That is the pool's
+    error, and nothing tells which shape is right. A node that reads the tensor is therefore at
+    fault only if it fits neither. Its error is then the one about the declared shape.
+    """
     try:
         check()
-    except Fault as first:
-        disputed = {value: (value.shape, value.type) for value in step.operands if value.rival}
-        if not disputed:
+    except Fault:
+        if not _adopt_inferred_inputs(step, check):
             raise
-        assert step.definition is not None
-        rivals = [output.rival for output in step.outputs]
-        for value in disputed:
-            value.shape, value.type = value.rival or disputed[value]
-        try:
-            _check_signature(step, step.definition)
-            check()
-        except Fault:
-            for value, declared in disputed.items():
-                value.shape, value.type = declared
-            for output, rival in zip(step.outputs, rivals, strict=True):
-                output.rival = rival
-            raise first from None
+
+
+def _adopt_inferred_inputs(step: Step, check: Callable[[], None]) -> bool:
+    """Give the disputed inputs their inferred shapes and types, if `check` passes with those."""
+    assert step.definition is not None
+    inferred = {value: value.inferred for value in step.operands if value.inferred}
+    if not inferred:
+        return False
+    before = [(v, v.shape, v.type, v.inferred) for v in (*inferred, *step.outputs)]
+    for value, (shape, tensor_type) in inferred.items():
+        value.shape, value.type = shape, tensor_type
+    try:
+        _check_signature(step, step.definition)
+        check()
+    except Fault:
+        for value, shape, tensor_type, alternative in before:
+            value.shape, value.type, value.inferred = shape, tensor_type, alternative
+        return False
+    return True
 
 
 def _check_signature(step: Step, definition: Operator) -> None:
@@ -149,7 +160,8 @@ def _resolve(step: Step) -> None:
     except Fault as fault:
         if fault.diagnostic.code != limits.LIMIT_EXCEEDED.name:
             for output, result in pairs:
-                output.rival = (output.shape if result.shape is None else result.shape, result.type)
+                shape = output.shape if result.shape is None else result.shape
+                output.inferred = (shape, result.type)
         raise
 
 

@@ -78,7 +78,7 @@ class Value:
     dynamic: str | None = None
     resized: bool = False  # depends on an input whose shape is not the declared one
     # What its node gives, where that is not what is declared and so one of them is wrong.
-    rival: tuple[Shape, str] | None = None
+    inferred: tuple[Shape, str] | None = None
 
     @property
     def rank(self) -> int:

@@ -24,7 +24,7 @@ from litelower_lowering.ops.quant.fixed_point import (
     scale64,
     store,
 )
-from litelower_lowering.ops.quant.tables import Function, rounded_once, sigmoid_int16, tabulated
+from litelower_lowering.ops.quant.tables import Curve, rounded_once, sigmoid_int16, tabulated
 from litelower_lowering.ops.unary import FLOATS, Unary, is_quantized, unary
 from litelower_models.graph import Array
 
@@ -161,7 +161,7 @@ def gelu(x: Array, *, approximate: bool) -> Array:
     return np.asarray(x * np.where(x < 0, tail, number(1) - tail))
 
 
-def _tanh_gelu(x: Array, tanh: Function) -> Array:
+def _tanh_gelu(x: Array, tanh: Curve) -> Array:
     inner = np.float32(math.sqrt(2 / math.pi)) * (x + np.float32(0.044715) * x * x * x)
     return np.asarray(np.float32(0.5) * x * (np.float32(1) + tanh(inner)))
 

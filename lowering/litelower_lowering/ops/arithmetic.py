@@ -12,7 +12,7 @@ import numpy as np
 
 from litelower_lowering.ir.definition import FLOAT, QUANTIZED, Kernel, Op, Operand, Result, operator
 from litelower_lowering.ir.steps import Step
-from litelower_lowering.ops.binary import NUMBERS, Binary, Function, pair, refuse_zero
+from litelower_lowering.ops.binary import NUMBERS, Binary, Combiner, pair, refuse_zero
 from litelower_lowering.ops.common.checks import OPERAND_SHAPE, OPTION_VALUE
 from litelower_lowering.ops.common.fused_activation import Activation
 from litelower_lowering.ops.common.operands import (
@@ -54,7 +54,7 @@ class _Rescaling(Binary):
         multiplier, limits = Multiplier.of(factor), self.activation.limits(step.output)
         return lambda total: store(multiplier.scale(total), step.output, limits)
 
-    def _aligned(self, step: Step, bits: int, function: Function, degree: int = 1) -> Function:
+    def _aligned(self, step: Step, bits: int, function: Combiner, degree: int = 1) -> Combiner:
         """Apply `function` on a common scale that has `bits` more bits than the coarser input."""
         first, second = step.operands
         common = 2 * max(scale64(first), scale64(second))
@@ -80,7 +80,7 @@ class _Sum(_Rescaling):
         is_exact = all(abs(exponent - round(exponent)) < 1e-3 for exponent in exponents)
         return cls(True, op.activation, shifts) if is_exact and min(shifts) == 0 else op
 
-    def stored(self, step: Step) -> Function:
+    def stored(self, step: Step) -> Combiner:
         if self.shifts is None:
             return self._aligned(step, 15 if step.output.type == "int16" else 20, self.real)
         (left, right), limits = self.shifts, self.activation.limits(step.output)
@@ -106,7 +106,7 @@ class SquaredDifference(_Rescaling):
     def real(self, a: Array, b: Array) -> Array:
         return np.asarray(np.square(a - b))
 
-    def stored(self, step: Step) -> Function:
+    def stored(self, step: Step) -> Combiner:
         return self._aligned(step, 7, self.real, degree=2)
 
 
@@ -119,7 +119,7 @@ class Mul(_Rescaling):
     def real(self, a: Array, b: Array) -> Array:
         return np.asarray(a * b)
 
-    def stored(self, step: Step) -> Function:
+    def stored(self, step: Step) -> Combiner:
         (first, second), output = step.operands, step.output
         factor = scale64(first) * scale64(second) / scale64(output)
         if output.type != first.type and factor == 2**-23:  # two Q0.15 gates of an LSTM
@@ -135,7 +135,7 @@ class Div(_Rescaling):
         refuse_zero(b)
         return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
 
-    def stored(self, step: Step) -> Function:
+    def stored(self, step: Step) -> Combiner:
         (first, second), output = step.operands, step.output
         factor = Multiplier.of(scale64(first) / (scale64(second) * scale64(output)))
         limits = self.activation.limits(output)
@@ -182,7 +182,7 @@ class Prelu(Binary):
     def real(self, a: Array, b: Array) -> Array:
         return np.where(a >= 0, a, a * b)
 
-    def stored(self, step: Step) -> Function:
+    def stored(self, step: Step) -> Combiner:
         (data, slope), output = step.operands, step.output
         above = Multiplier.of(scale64(data) / scale64(output))
         below = Multiplier.of(scale64(data) * scale64(slope) / scale64(output))

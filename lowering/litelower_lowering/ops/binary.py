@@ -27,7 +27,7 @@ from litelower_lowering.runtime import Runtime
 from litelower_models.diagnostics import Fault
 from litelower_models.graph import Array
 
-Function = Callable[[Array, Array], Array]
+Combiner = Callable[[Array, Array], Array]
 
 NUMBERS = (*FLOAT, *QUANTIZED, *INDEX, "float16")
 _BITS = (*QUANTIZED, "int32", "uint16", "uint32")
@@ -48,7 +48,7 @@ class Binary(Op):
         """The function on floats, and on integers that are not quantized."""
         raise NotImplementedError
 
-    def stored(self, step: Step) -> Function:
+    def stored(self, step: Step) -> Combiner:
         """The function on quantized values."""
         raise NotImplementedError
 
@@ -94,7 +94,7 @@ def _right_shift(a: Array, b: Array) -> Array:
     return np.asarray(a >> np.clip(b, 0, 8 * b.itemsize - 1).astype(a.dtype))
 
 
-def _define(name: str, function: Function, types: Sequence[str], base: type[Op] = Binary) -> None:
+def _define(name: str, function: Combiner, types: Sequence[str], base: type[Op] = Binary) -> None:
     op = type(name.title().replace("_", ""), (base,), {"real": staticmethod(function)})
     operator(name, *pair(types))(op)
 
@@ -106,7 +106,7 @@ class Extremum(Binary):
         return cls()
 
 
-class Comparison(Binary):
+class Relation(Binary):
     @classmethod
     def parse(cls, step: Step) -> Self:
         quantized = step.input().type in QUANTIZED and any(v.quant for v in step.operands)
@@ -120,7 +120,7 @@ class Comparison(Binary):
     def result_type(self, step: Step) -> str:
         return "bool"
 
-    def stored(self, step: Step) -> Function:
+    def stored(self, step: Step) -> Combiner:
         def rescaler(position: int) -> Callable[[Array], Array]:
             value = step.input(position)
             multiplier = Multiplier.of(value.per_tensor().scale)
@@ -141,9 +141,9 @@ _define("RIGHT_SHIFT", _right_shift, _BITS)
 # Not np.maximum: in LiteRT, a NaN on either side gives the second input.
 _define("MAXIMUM", lambda a, b: np.where(a > b, a, b), NUMBERS, Extremum)
 _define("MINIMUM", lambda a, b: np.where(a < b, a, b), NUMBERS, Extremum)
-_define("EQUAL", np.equal, (*NUMBERS, "bool"), Comparison)
-_define("NOT_EQUAL", np.not_equal, (*NUMBERS, "bool"), Comparison)
-_define("GREATER", np.greater, NUMBERS, Comparison)
-_define("GREATER_EQUAL", np.greater_equal, NUMBERS, Comparison)
-_define("LESS", np.less, NUMBERS, Comparison)
-_define("LESS_EQUAL", np.less_equal, NUMBERS, Comparison)
+_define("EQUAL", np.equal, (*NUMBERS, "bool"), Relation)
+_define("NOT_EQUAL", np.not_equal, (*NUMBERS, "bool"), Relation)
+_define("GREATER", np.greater, NUMBERS, Relation)
+_define("GREATER_EQUAL", np.greater_equal, NUMBERS, Relation)
+_define("LESS", np.less, NUMBERS, Relation)
+_define("LESS_EQUAL", np.less_equal, NUMBERS, Relation)

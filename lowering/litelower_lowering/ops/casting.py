@@ -28,13 +28,13 @@ from litelower_lowering.ops.quant.fixed_point import (
     centred,
     clamp,
     dequantize,
-    integer_range,
     quantize,
     round_away,
     store,
 )
 from litelower_lowering.runtime import Runtime
 from litelower_models.diagnostics import Diagnostic, Fault, brackets
+from litelower_models.format.storage import integer_range
 from litelower_models.graph import Array
 
 _REAL = ("float32", "float16")

@@ -42,7 +42,6 @@ from litelower_lowering.ops.quant.fixed_point import (
     clamp,
     dequantize,
     high_mul,
-    integer_range,
     leading_zeros,
     quantize,
     rounding_shift,
@@ -54,6 +53,7 @@ from litelower_lowering.ops.quant.fixed_point import (
 from litelower_lowering.ops.quant.tables import interpolate, knots
 from litelower_lowering.runtime import Runtime
 from litelower_models.diagnostics import Fault
+from litelower_models.format.storage import integer_range
 from litelower_models.graph import Array
 
 _ROWS = at_least(1)

@@ -15,14 +15,15 @@ from litelower_lowering.ops.common.custom_options import CUSTOM_OPTIONS, CustomO
 from litelower_lowering.ops.common.fused_activation import Activation
 from litelower_lowering.ops.common.operands import warn_if_rescaled
 from litelower_lowering.ops.common.window import Window
-from litelower_lowering.ops.quant.fixed_point import clamp, integer_range
+from litelower_lowering.ops.quant.fixed_point import clamp
 from litelower_lowering.runtime import Runtime
 from litelower_models.diagnostics import Fault, brackets
+from litelower_models.format.storage import integer_range
 from litelower_models.graph import Array, Shape
 
-Kind = Literal["max", "average", "l2"]
+PoolKind = Literal["max", "average", "l2"]
 
-_KINDS: dict[str, Kind] = {"M": "max", "A": "average", "L": "l2"}  # by the operator's initial
+_KINDS: dict[str, PoolKind] = {"M": "max", "A": "average", "L": "l2"}  # by the operator's initial
 
 
 @operator(
@@ -38,7 +39,7 @@ _KINDS: dict[str, Kind] = {"M": "max", "A": "average", "L": "l2"}  # by the oper
 class Pool(Op):
     """Quantized values are pooled as they are stored, without rescaling."""
 
-    kind: Kind
+    kind: PoolKind
     window: Window
     activation: Activation
 

@@ -20,7 +20,7 @@ from litelower_lowering.ops.common.operands import (
 from litelower_lowering.ops.quant.fixed_functions import inverse_sqrt
 from litelower_lowering.ops.quant.fixed_point import Multiplier, centred, dequantize, scale64, store
 from litelower_lowering.ops.quant.tables import (
-    Function,
+    Curve,
     every_value,
     look_up,
     rounded_once,
@@ -71,7 +71,7 @@ def is_quantized(step: Step) -> bool:
     return True
 
 
-def unary(name: str, function: Function, types: Sequence[str] = FLOAT) -> None:
+def unary(name: str, function: Curve, types: Sequence[str] = FLOAT) -> None:
     """Define an operator that has no options and tabulates `function` where it is quantized."""
     op = type(name.title().replace("_", ""), (Unary,), {"real": staticmethod(function)})
     operator(name, Operand("input", types))(op)

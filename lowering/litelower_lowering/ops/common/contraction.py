@@ -15,7 +15,7 @@ from litelower_lowering.ir.values import QUANTIZATION, Value
 from litelower_lowering.ops.common.checks import OPERAND_SHAPE
 from litelower_lowering.ops.common.fused_activation import Activation
 from litelower_lowering.ops.common.operands import require_quantization, require_type
-from litelower_lowering.ops.quant.dynamic_range import round_rows
+from litelower_lowering.ops.quant.dynamic_range import round_rows, signed
 from litelower_lowering.ops.quant.fixed_point import Multiplier, dequantize, scale64, store, wide
 from litelower_lowering.runtime import Runtime
 from litelower_models.diagnostics import Fault
@@ -169,10 +169,8 @@ def count_operations(step: Step) -> int:
 
 def real_weights(weights: Value, stored: Array) -> Array:
     """The float32 weights of a node with float activations."""
-    if weights.type == "uint8" and weights.quant is not None and not weights.quant.block:
-        # The first dynamic-range models declared their signed weights as uint8.
-        scales, _ = weights.quant.broadcast(stored.ndim)
-        return np.asarray(stored.view(np.int8) * scales)
+    if weights.type in ("int8", "uint8") and weights.quant and not weights.quant.block:
+        return np.asarray(signed(stored) * weights.quant.broadcast(stored.ndim)[0])
     return stored if weights.type == "float32" else dequantize(stored, weights)
 
 

@@ -11,8 +11,9 @@ import numpy as np
 from litelower_lowering.analysis.validation import OPTION_ENUM
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
-from litelower_lowering.ops.quant.fixed_point import clamp, integer_range, round_away
+from litelower_lowering.ops.quant.fixed_point import clamp, round_away
 from litelower_models.diagnostics import Fault
+from litelower_models.format.storage import integer_range
 from litelower_models.graph import Array
 
 

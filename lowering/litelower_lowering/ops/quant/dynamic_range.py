@@ -29,3 +29,8 @@ def round_rows(rows: Array) -> Array:
     """The floats that `rows` stand for once they are quantized."""
     steps, scales = quantize_rows(rows)
     return np.asarray(steps * scales)
+
+
+def signed(weights: Array) -> Array:
+    """Old converters declared symmetric 8-bit weights as uint8, but stored them as int8."""
+    return weights.view(np.int8)

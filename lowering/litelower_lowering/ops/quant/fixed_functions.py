@@ -1,11 +1,13 @@
-"""Elementary functions in 32-bit fixed point, rounded at each step as LiteRT's are.
+"""Elementary functions in fixed point, rounded at each step as LiteRT's are.
 
-Qn names a value with n integer bits, stored as real * 2**(31 - n).
+Qn names a value with n integer bits, stored as real * 2**(bits - 1 - n). Values have 32 bits
+unless a function is told otherwise.
 """
 
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from litelower_lowering.ops.quant.fixed_point import (
     high_mul,
     leading_zeros,
     rounding_shift,
+    saturate,
     saturating_shift,
     wide,
 )
@@ -22,40 +25,45 @@ from litelower_models.graph import Array
 _ONE = 2**31 - 1  # as near as Q0 comes
 
 
-def _fixed(real: float, integer_bits: int = 0) -> int:
-    return round(math.ldexp(real, 31 - integer_bits))
+def _fixed(real: float, integer_bits: int = 0, bits: int = 32) -> int:
+    return round(math.ldexp(real, bits - 1 - integer_bits))
 
 
 def _half_sum(a: Array, b: int) -> Array:
     return rounding_shift(a + b, 1)
 
 
-def exp_of_negative(x: Array, integer_bits: int) -> Array:
+def exp_of_negative(x: Array, integer_bits: int, bits: int = 32) -> Array:
     """exp(x) in Q0, for x <= 0."""
-    quarter = 2 ** (29 - integer_bits)
+    times, fixed = partial(high_mul, bits=bits), partial(_fixed, bits=bits)
+    quarter = fixed(1 / 4, integer_bits)
     rest = (x & (quarter - 1)) - quarter
     # A Taylor series around -1/8 covers [-1/4, 0), and each higher bit of x is one more factor.
-    y = saturating_shift(rest, integer_bits) + _fixed(1 / 8)
-    square = high_mul(y, y)
-    tail = high_mul(
-        rounding_shift(high_mul(square, square), 2) + high_mul(square, y), _fixed(1 / 3)
-    )
-    centre = _fixed(math.exp(-1 / 8))
-    result = centre + high_mul(centre, y + rounding_shift(tail + square, 1))
+    y = saturating_shift(rest, integer_bits, bits) + fixed(1 / 8)
+    square = times(y, y)
+    tail = times(rounding_shift(times(square, square), 2) + times(square, y), fixed(1 / 3))
+    centre = fixed(math.exp(-1 / 8))
+    result = saturate(centre + times(centre, y + rounding_shift(tail + square, 1)), bits)
     for bit in range(min(integer_bits, 5) + 2):
-        factor = _fixed(math.exp(-(2.0 ** (bit - 2))))
-        result = np.where((rest - x) & (quarter << bit), high_mul(result, factor), result)
-    return np.where(x == 0, _ONE, np.where(x < -32 * 4 * quarter, 0, result))
+        factor = fixed(math.exp(-(2.0 ** (bit - 2))))
+        result = np.where((rest - x) & (quarter << bit), times(result, factor), result)
+    return np.where(x == 0, fixed(1) - 1, np.where(x < -32 * 4 * quarter, 0, result))
 
 
-def one_over_one_plus(x: Array) -> Array:
-    """1 / (1 + x) in Q0, for x in [0, 1), by Newton's method."""
-    half = _half_sum(x, _ONE)
-    estimate = _fixed(48 / 17, 2) + high_mul(half, _fixed(-32 / 17, 2))
+def two_over_one_plus(x: Array, bits: int = 32) -> Array:
+    """2 / (1 + x) in Q2, for x in [0, 1) in Q0, by Newton's method."""
+    times, fixed = partial(high_mul, bits=bits), partial(_fixed, bits=bits)
+    half = _half_sum(x, fixed(1) - 1)
+    estimate = fixed(48 / 17, 2) + times(half, fixed(-32 / 17, 2))
     for _ in range(3):
-        error = _fixed(1, 2) - high_mul(half, estimate)
-        estimate = estimate + saturating_shift(high_mul(estimate, error), 2)
-    return saturating_shift(estimate, 1)
+        error = fixed(1, 2) - times(half, estimate)
+        estimate = estimate + saturating_shift(times(estimate, error), 2, bits)
+    return estimate
+
+
+def one_over_one_plus(x: Array, bits: int = 32) -> Array:
+    """1 / (1 + x) in Q0."""
+    return saturating_shift(two_over_one_plus(x, bits), 1, bits)
 
 
 def reciprocal(x: Array, integer_bits: int) -> tuple[Array, Array]:

@@ -11,16 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from litelower_lowering.ir.values import Value
+from litelower_models.format.storage import integer_range
 from litelower_models.graph import Array
-
-_NARROW_RANGES = {"int4": (-8, 7), "uint4": (0, 15), "int2": (-2, 1)}
-
-
-def integer_range(tensor_type: str) -> tuple[int, int]:
-    if tensor_type in _NARROW_RANGES:
-        return _NARROW_RANGES[tensor_type]
-    limits = np.iinfo(np.dtype(tensor_type))
-    return int(limits.min), int(limits.max)
 
 
 def wide(values: ArrayLike) -> Array:

@@ -20,7 +20,7 @@ from litelower_lowering.ops.quant.fixed_point import (
 )
 from litelower_models.graph import Array
 
-Function = Callable[[Array], Array]
+Curve = Callable[[Array], Array]
 
 
 def every_value(dtype: np.dtype[Any]) -> Array:
@@ -33,12 +33,12 @@ def look_up(table: Array, stored: Array) -> Array:
     return np.asarray(table.take(stored.view(f"u{stored.dtype.itemsize}")))
 
 
-def rounded_once(function: Function) -> Function:
+def rounded_once(function: Curve) -> Curve:
     """`function` on float32, as near as a C library's comes to the true value."""
     return lambda real: function(real.astype(np.float64)).astype(np.float32)
 
 
-def tabulated(function: Function, stored: Array, source: Value, target: Value) -> Array:
+def tabulated(function: Curve, stored: Array, source: Value, target: Value) -> Array:
     """Apply a float32 function to quantized values: exactly in 8 bits, interpolated in 16."""
     scale, output_scale = np.float32(scale64(source)), np.float32(scale64(target))
     if source.type == "int16":
@@ -49,7 +49,7 @@ def tabulated(function: Function, stored: Array, source: Value, target: Value) -
     return store(np.nan_to_num(round_away(real * (np.float32(1) / output_scale))), target)
 
 
-def knots(function: Function, domain: Array, codomain: Array) -> Array:
+def knots(function: Curve, domain: Array, codomain: Array) -> Array:
     """513 samples, each moved to halve the error at the midpoint after it.
 
     The arithmetic is in the type of `domain` and `codomain`, which each hold two ends.

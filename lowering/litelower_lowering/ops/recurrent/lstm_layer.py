@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.contraction import real_weights
 from litelower_lowering.ops.common.fused_activation import Activation
 from litelower_lowering.ops.quant.fixed_point import clamp
 from litelower_lowering.ops.recurrent.sequences import (
@@ -16,7 +17,6 @@ from litelower_lowering.ops.recurrent.sequences import (
     Product,
     Read,
     product,
-    real_weights,
 )
 from litelower_models.graph import Array
 
@@ -111,7 +111,7 @@ def _diagonal(weights: list[Value], read: Read) -> Product:
 
 def _finisher(gate: Gate, read: Read) -> Callable[[Array, Array], Array]:
     """From a gate's matrix products and the cell state to the argument of its activation."""
-    peephole = None if gate.peephole is None else real_weights(gate.peephole, read)
+    peephole = None if gate.peephole is None else real_weights(gate.peephole, read(gate.peephole))
     norm, bias = None if gate.norm is None else read(gate.norm), read(gate.bias)
 
     def finish(total: Array, cell: Array) -> Array:

@@ -11,6 +11,7 @@ from litelower_lowering.analysis.validation import OPTION_ENUM
 from litelower_lowering.ir.definition import FLOAT, Operand, operator
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.contraction import real_weights
 from litelower_lowering.ops.common.fused_activation import Activation
 from litelower_lowering.ops.quant.fixed_point import (
     Multiplier,
@@ -33,7 +34,6 @@ from litelower_lowering.ops.recurrent.sequences import (
     expect_if,
     expect_state,
     product,
-    real_weights,
     second_input,
 )
 from litelower_models.diagnostics import Fault
@@ -174,7 +174,7 @@ class SvdfLayer(Layer):
         if self.to_state and self.to_output:
             return self._prepare_integer(read, self.to_state, self.to_output)
         filtered = product([self.feature_weights], read, asymmetric=self.asymmetric)
-        weights = real_weights(self.time_weights, read)
+        weights = real_weights(self.time_weights, read(self.time_weights))
         bias = read(self.bias) if self.bias else np.float32(0)
 
         def advance(read: Read) -> Array:

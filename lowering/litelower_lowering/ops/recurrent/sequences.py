@@ -12,7 +12,7 @@ from litelower_lowering.analysis.validation import OPERAND_COUNT, OPERAND_TYPE, 
 from litelower_lowering.ir.definition import Kernel, Op, Result
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
-from litelower_lowering.ops.quant.dynamic_range import quantize_rows
+from litelower_lowering.ops.quant.dynamic_range import quantize_rows, signed
 from litelower_lowering.runtime import Runtime
 from litelower_models.diagnostics import Code, Fault, brackets
 from litelower_models.graph import Array, Shape
@@ -177,11 +177,6 @@ def real_weights(weights: Value, read: Read) -> Array:
     if weights.type == "float32":
         return read(weights)
     return np.asarray(signed(read(weights)) * _scales(weights, weights.rank))
-
-
-def signed(weights: Array) -> Array:
-    """Old converters declared symmetric 8-bit weights as uint8, but stored them as int8."""
-    return weights.view(np.int8)
 
 
 def product(weights: Sequence[Value], read: Read, *, asymmetric: bool) -> Product:
