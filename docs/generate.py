@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from litelower.planning.placement import BACKEND_NAMES
+from litelower.planning.registry import BUILT_IN
 from litelower.tools.catalogue import diagnostic_codes, operator_entries
 
 NOTICE = "<!-- Written by `python docs/generate.py`. Edit the definitions, not this page. -->"
@@ -22,18 +22,18 @@ def operators_page():
         rows = [
             [
                 entry.op,
-                *("yes" if name in entry.backends else "" for name in BACKEND_NAMES),
+                *("yes" if name in entry.backends else "" for name in BUILT_IN),
                 ", ".join(f"`{operand}`" for operand in entry.inputs),
             ]
             for entry in entries
             if entry.custom == custom
         ]
-        return table(["Operator", *BACKEND_NAMES, "Inputs"], rows)
+        return table(["Operator", *BUILT_IN, "Inputs"], rows)
 
     customs = sum(entry.custom for entry in entries)
     counts = f"{len(entries) - customs} builtin and {customs} custom operators"
     totals = ", ".join(
-        f"`{name}` {sum(name in entry.backends for entry in entries)}" for name in BACKEND_NAMES
+        f"`{name}` {sum(name in entry.backends for entry in entries)}" for name in BUILT_IN
     )
     return f"""{NOTICE}
 # Operators

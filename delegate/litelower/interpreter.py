@@ -17,12 +17,14 @@ from ai_edge_litert.metrics_portable import TFLiteMetrics
 from numpy.typing import ArrayLike
 
 from litelower.planning.plan import Plan, check_signature_names
+from litelower.planning.registry import Backends, make_backends
 from litelower.planning.report import Report, describe
 from litelower.plugin import Delegate, TrailingDelegate
 from litelower.runtime.allocation import Allocation, SizedModel, Views, reader
 from litelower.runtime.arguments import conform, in_litert_words
 from litelower.runtime.tensor_details import node_details, tensor_details
-from litelower.runtime.trial import default_order
+from litelower.runtime.trial import settle_default_order
+from litelower_lowering.backends.base import Refusal
 from litelower_lowering.ir.values import declare
 from litelower_lowering.litert import stock
 from litelower_lowering.runtime import Runtime
@@ -92,7 +94,7 @@ class Interpreter:
         experimental_disable_delegate_node_fusion: bool = False,
         experimental_force_delegate_node_profiling: bool = False,
         *,
-        backends: Sequence[str] | None = None,
+        backends: Backends | None = None,
         fallback: bool = True,
         precision: str = "float32",
     ) -> None:
@@ -126,6 +128,7 @@ class Interpreter:
                 experimental_force_delegate_node_profiling,
             )  # fmt: skip
             return
+        settle_default_order(self._backends)
         self._fallback, self._threads, self._precision = fallback, num_threads, precision
         self._preserve_all = experimental_preserve_all_tensors
         self._compress_zero_points = experimental_compress_quantization_zero_points
@@ -281,7 +284,6 @@ class Interpreter:
                 {subgraph: dict(sizes) for subgraph, sizes in self._resizes.items()},
                 fallback=self._fallback,
                 preserve_all=self._preserve_all,
-                will_run=True,
             )
         )
         # A resize may replace the arrays that hold state, to which older runners would cling.
@@ -549,13 +551,15 @@ def _read(path: str | os.PathLike[str] | None, content: bytes | None) -> Model:
         raise ModelError([replace(first, message=message), *others]) from None
 
 
-def _backends_for(resolver: Enum) -> Sequence[str] | None:
+def _backends_for(resolver: Enum) -> Backends | None:
     """Each package has its own OpResolverType, so its members go by name."""
     name = getattr(resolver, "name", None)
     if name not in OpResolverType.__members__:
         raise ValueError(f"Unrecognized passed in op resolver type: {resolver}")
     if name == "BUILTIN_WITHOUT_DEFAULT_DELEGATES":
-        return [backend for backend in default_order() if backend != "xnnpack"]
+        settle_default_order(None)
+        usable = (b for b in make_backends(None).values() if not isinstance(b.standing(), Refusal))
+        return [backend.name for backend in usable if backend.name != "xnnpack"]
     return ["numpy"] if name == "BUILTIN_REF" else None
 
 

@@ -6,7 +6,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,20 +14,21 @@ from numpy.typing import ArrayLike
 from litelower.planning.plan import (
     InputShapes,
     Plan,
-    Resizes,
     check_signature_names,
     input_names,
     resolve_shapes,
 )
+from litelower.planning.registry import Backends
 from litelower.planning.report import Report, describe
+from litelower.runtime import pickling
 from litelower.runtime.arguments import conform
 from litelower.runtime.executor import Executor
+from litelower.runtime.trial import settle_default_order
 from litelower_lowering.execution.programs import BufferedRunner
 from litelower_lowering.ir.values import Value
-from litelower_lowering.runtime import Runner, Runtime
+from litelower_lowering.runtime import Runner
 from litelower_models.diagnostics import ModelError
 from litelower_models.format.reader import ModelSource, read_model
-from litelower_models.format.writer import write_model
 from litelower_models.graph import Array, Signature
 
 # One caller's way through the model. It has its own scratch memory, and checks its arguments.
@@ -132,14 +132,9 @@ class LoadedModel:
                 self.executor.runtime.reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        plan, runtime = self.executor.plan, self.executor.runtime
-        source = plan.model.source
-        content = write_model(plan.model) if source is None else source.tobytes()
         with self._shared.lock or threading.Lock():
-            state = {key: array.copy() for key, array in runtime.state.items()}
-        settings = (plan.backends, plan.resizes, plan.fallback)
-        saved = replace(runtime, state=state, runner_for=Runtime().runner_for, initialisers=())
-        return _restore, (content, *settings, saved, self._signature)
+            key = self._signature.key if self._signature else None
+            return _unpickle, (pickling.save(self.executor, key),)
 
     def _run(self, arrays: Sequence[ArrayLike]) -> list[Array]:
         call = self._idle.pop() if self._idle else self._open()
@@ -235,7 +230,7 @@ def _buffered_call(runner: BufferedRunner, checks: Sequence[_Check]) -> _Call:
 
 def load(
     model: ModelSource,
-    backends: Sequence[str] | None = None,
+    backends: Backends | None = None,
     input_shapes: InputShapes | None = None,
     num_threads: int | None = None,
     fallback: bool = True,
@@ -244,22 +239,19 @@ def load(
 ) -> LoadedModel:
     """Validate and compile a model. Raises ModelError if none of its signatures can run."""
     parsed = read_model(model)
-    plan = Plan(
-        parsed, backends, resolve_shapes(parsed, input_shapes), fallback=fallback, will_run=True
-    )
+    settle_default_order(backends)
+    plan = Plan(parsed, backends, resolve_shapes(parsed, input_shapes), fallback=fallback)
     return LoadedModel(_Shared(Executor(plan, num_threads, precision)))
 
 
-def _restore(
-    content: bytes,
-    backends: Sequence[str] | None,
-    resizes: Resizes,
-    fallback: bool,
-    runtime: Runtime,
-    signature: Signature | None,
-) -> LoadedModel:
-    plan = Plan(read_model(content), backends, resizes, fallback=fallback, will_run=True)
-    for key, array in runtime.state.items():  # a pickle may hand out read-only views
-        runtime.state[key] = array.copy()
-    executor = Executor(plan, runtime.threads, runtime.precision, state_of=runtime)
-    return LoadedModel(_Shared(executor), signature)
+# Stored pickles name these two functions, so neither may move or change its arguments.
+
+
+def _unpickle(saved: dict[str, Any]) -> LoadedModel:
+    executor = pickling.restore(saved)
+    signatures = (s for s in executor.plan.model.signatures if s.key == saved["signature"])
+    return LoadedModel(_Shared(executor), next(signatures, None))
+
+
+def _restore(*unversioned: Any) -> LoadedModel:
+    return _unpickle(pickling.from_unversioned(*unversioned))

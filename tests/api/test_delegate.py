@@ -38,7 +38,9 @@ def test_in_other_hosts(variable, module, attribute):
 
 
 def test_the_struct_sizes_are_those_of_the_hosts():
-    sizes = [ctypes.sizeof(kind) for kind in (c_api.Tensor, c_api.Node, c_api.Registration)]
+    sizes = [
+        ctypes.sizeof(kind) for kind in (c_api.NativeTensor, c_api.NativeNode, c_api.Registration)
+    ]
     assert sizes == [112, 80, 88]
 
 

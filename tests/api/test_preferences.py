@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import litelower
-from litelower.runtime import trial as ordering
-from litelower_lowering.backends.jit import rules
+from litelower_lowering.backends.jit import JitBackend, rules
 from support import jit, oracle
 from support.networks import Network
 
@@ -14,7 +13,7 @@ pytestmark = jit.needs_jit
 
 @pytest.fixture(autouse=True)
 def jit_leads(monkeypatch):
-    monkeypatch.setitem(ordering._verdicts, jit.targets.host_target(), True)
+    monkeypatch.setattr(JitBackend, "speedups", lambda self: {})
 
 
 def places(model, **settings):

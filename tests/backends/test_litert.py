@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from litelower_lowering.litert import child
+from litelower_lowering.litert import child, plugins
 from support import children
 
 BOTH_WAYS = pytest.mark.parametrize("inherit", [False, True], ids=["fresh", "forked"])
@@ -39,14 +39,14 @@ def test_a_bad_ending_follows_the_results_before_it(inherit, ending, error, mess
 
 
 def test_a_child_imports_the_plugins_first(monkeypatch):
-    monkeypatch.setattr(child, "_plugins", [])
+    monkeypatch.setattr(plugins, "imported", [])
     assert not child.call(children.is_imported, "colorsys")
-    child.import_plugin("colorsys")
+    plugins.import_plugin("colorsys")
     assert child.call(children.is_imported, "colorsys")
 
 
 def test_a_child_that_cannot_start_is_no_crash(monkeypatch):
-    monkeypatch.setattr(child, "_plugins", ["a_module_that_went_away"])
+    monkeypatch.setattr(plugins, "imported", ["a_module_that_went_away"])
     with pytest.raises(OSError, match=r"could not start.*a_module_that_went_away"):
         child.call(os.getpid)
 

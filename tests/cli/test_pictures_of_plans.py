@@ -65,7 +65,7 @@ def test_markup_in_a_name_stays_text(visit):
 def test_nodes_are_coloured_and_framed_by_partition(visit):
     page = visit(mixed_model())
     strokes = page.eval_on_selector_all(
-        ".box:not(.tensor) > rect", "boxes => boxes.map(box => getComputedStyle(box).stroke)"
+        ".box:not(.on-tensor) > rect", "boxes => boxes.map(box => getComputedStyle(box).stroke)"
     )
     folded, dense, reshape, host, add = strokes
     assert dense == reshape == add
@@ -87,7 +87,7 @@ def test_a_diagnostic_leads_to_its_node(visit):
     page = visit(digit_model(broken=True))
     assert "error[reshape-target]" in page.locator("#findings").text_content()
     page.click("#findings li")
-    assert page.locator(".box.invalid.selected").get_attribute("id") == "n0_1"
+    assert page.locator(".box.on-invalid.selected").get_attribute("id") == "n0_1"
     assert page.locator("tr.selected").get_attribute("data-node") == "n0_1"
 
 

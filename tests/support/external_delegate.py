@@ -61,10 +61,10 @@ def build(folder, flags):
     text = _MODULE.format(
         replace_nodes=c_api.Context.replace_nodes.offset,
         tensors=c_api.Context.tensors.offset,
-        outputs=c_api.Node.outputs.offset,
-        tensor_size=ctypes.sizeof(c_api.Tensor),
-        data=c_api.Tensor.data.offset,
-        bytes=c_api.Tensor.bytes.offset,
+        outputs=c_api.NativeNode.outputs.offset,
+        tensor_size=ctypes.sizeof(c_api.NativeTensor),
+        data=c_api.NativeTensor.data.offset,
+        bytes=c_api.NativeTensor.bytes.offset,
         answer=ANSWER,
         flags=flags,
     )

@@ -19,7 +19,7 @@ def true_plan(interpreter):
                 entries.append((None, (index,)))
                 continue
             handed = c_api.DelegateParams.from_address(
-                c_api.Node.from_address(node_at).builtin_data
+                c_api.NativeNode.from_address(node_at).builtin_data
             )
             name = registration.custom_name.decode()
             entries.append((name, c_api.read_ints(handed.nodes_to_replace)))

@@ -15,6 +15,7 @@ from typing import Annotated
 import typer
 
 from litelower.cli.errors import UNUSABLE, guarded
+from litelower.cli.options import with_plugins
 
 COMMANDS = (
     "demo",
@@ -39,7 +40,7 @@ app = typer.Typer(
     "file. Start with `litelower demo`.",
 )
 for _name in COMMANDS:
-    app.command(_name)(guarded(getattr(import_module(f"{__name__}.{_name}"), _name)))
+    app.command(_name)(guarded(with_plugins(getattr(import_module(f"{__name__}.{_name}"), _name))))
 
 
 def _show_version(is_asked: bool) -> None:

@@ -43,22 +43,26 @@ def bench(
     """Measure latency, load time and memory beside stock LiteRT."""
     from dataclasses import asdict
 
-    import litelower
     from litelower.cli.output import deliver, json_text, progress, rendered
-    from litelower.planning.report import FORMAT_VERSION
+    from litelower.planning.report import FORMAT_VERSION, inspect
     from litelower.render.timings import bench_text, profile_text
+    from litelower.tools.bench import bench as measure
+    from litelower.tools.bench import profiling
+    from litelower.tools.extras import require
 
     if format is BenchFormat.html and not profile:
         fail("--format html shows a profile; add --profile")
+    if format is BenchFormat.html:
+        require("draw", "the HTML page")
     chosen = (model, options.parse_backends(backends), options.parse_input_shapes(input_shape))
     if profile:
-        entries = litelower.profile(
+        entries = profiling.profile(
             *chosen, threads, precision=precision.value, seconds=seconds, seed=seed
         )
         data, parts = {"profile": list(map(asdict, entries))}, [profile_text(entries)]
     else:
         with progress("measuring") as update:
-            rows = litelower.bench(
+            rows = measure(
                 *chosen,
                 threads,
                 precision=precision.value,
@@ -73,6 +77,8 @@ def bench(
         case BenchFormat.json:
             content = json_text({"format_version": FORMAT_VERSION, "threads": threads, **data})
         case BenchFormat.html:
+            from litelower.render.html import to_html
+
             times = {entry.nodes: entry.seconds for entry in entries}
-            content = litelower.to_html(litelower.inspect(*chosen), model.name, times)
+            content = to_html(inspect(*chosen), model.name, times)
     deliver(content, output, inputs=[model])

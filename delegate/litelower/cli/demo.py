@@ -19,23 +19,25 @@ def demo(
     import numpy as np
     from rich.text import Text
 
-    import litelower
     from litelower.cli.output import remark, show
+    from litelower.loading import load
+    from litelower.planning.report import inspect
     from litelower.render.terminal import diagnostic_text, indented, table
     from litelower.render.text import to_text
     from litelower.tools.run_files import backends_for
     from litelower_models import sample
+    from litelower_models.diagnostics import ModelError
 
     def step(title: str) -> None:
         show(Text(title, "bold reverse"), "")
 
     model, backends = sample.digit_model(), backends_for(calls=1)
     step("1. Inspect a model that reads digits. Its Reshape has corrupted options.")
-    show(to_text(litelower.inspect(model, backends), "digits.tflite"), "")
+    show(to_text(inspect(model, backends), "digits.tflite"), "")
 
     step("2. Run it on a smudged digit. The shape tensor is used, so the answer is right.")
     picture = sample.smudged_digit(digit)
-    (scores,) = litelower.load(model, backends)(picture[None, :, :, None])
+    (scores,) = load(model, backends)(picture[None, :, :, None])
     drawing = ("".join(" .+#"[round(3 * ink)] * 2 for ink in row) for row in picture.tolist())
     ranking = [
         Text(f"{scores[0, index]:6.1%}  {sample.LABELS[index]}", "dim" if place else "bold green")
@@ -46,8 +48,8 @@ def demo(
 
     step("3. Corrupt the shape tensor instead. The model is refused before anything runs.")
     try:
-        litelower.load(sample.digit_model(broken=True), backends)
-    except litelower.ModelError as error:
+        load(sample.digit_model(broken=True), backends)
+    except ModelError as error:
         show(*map(diagnostic_text, error.diagnostics))
     if save:
         remark(f"wrote {', '.join(_save(save, digit))} in {save}")

@@ -43,9 +43,10 @@ def inspect(
     output: OutputOption = None,
 ) -> None:
     """Validate a model and show where each node would run."""
-    import litelower
     from litelower.cli.output import deliver, json_text, rendered
+    from litelower.planning import report as reports
     from litelower.render import words
+    from litelower.render.dot import to_dot
     from litelower.render.text import to_text
 
     if stock:
@@ -54,7 +55,7 @@ def inspect(
         _inspect_stock(model, strict, format, output)
         return
     shapes = parse_input_shapes(input_shape)
-    report = litelower.inspect(model, parse_backends(backends), shapes, fallback=not strict)
+    report = reports.inspect(model, parse_backends(backends), shapes, fallback=not strict)
     match format:
         case ReportFormat.text:
             text = to_text(report, model.name, everything=everything)
@@ -62,9 +63,11 @@ def inspect(
         case ReportFormat.json:
             content = json_text(report.as_dict())
         case ReportFormat.html:
-            content = litelower.to_html(report, model.name)
+            from litelower.render.html import to_html
+
+            content = to_html(report, model.name)
         case ReportFormat.dot:
-            content = litelower.to_dot(report, model.name)
+            content = to_dot(report, model.name)
     deliver(content, output, inputs=[model])
     if not report.ok:
         if output or format in (ReportFormat.html, ReportFormat.dot):
@@ -78,20 +81,20 @@ def inspect(
 def _inspect_stock(model: Path, strict: bool, format: ReportFormat, output: Path | None) -> None:
     from dataclasses import asdict
 
-    import litelower
     from litelower.cli.output import deliver, json_text, rendered
-    from litelower.planning.report import FORMAT_VERSION
+    from litelower.planning import report
     from litelower.render.stock import render_stock
     from litelower.stock import predict_stock
+    from litelower_models.diagnostics import ModelError
 
     prediction = predict_stock(model)
     if format is ReportFormat.json:
-        content = json_text({"format_version": FORMAT_VERSION, **asdict(prediction)})
+        content = json_text({"format_version": report.FORMAT_VERSION, **asdict(prediction)})
     else:
         content = rendered(render_stock(prediction), is_plain=output is not None)
     deliver(content, output, inputs=[model])
-    findings = litelower.inspect(model, ["numpy"]).diagnostics
+    findings = report.inspect(model, ["numpy"]).diagnostics
     if errors := [finding for finding in findings if finding.severity == "error"]:
-        raise litelower.ModelError(errors)
+        raise ModelError(errors)
     if strict and (prediction.left_out or prediction.warnings):
         fail("--strict: stock XNNPACK leaves out nodes, or gets them wrong", FAILED)

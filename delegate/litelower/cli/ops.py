@@ -18,7 +18,7 @@ def ops(
     from dataclasses import asdict
 
     from litelower.cli.output import remark, show, show_json
-    from litelower.planning.placement import BACKEND_NAMES
+    from litelower.planning.registry import backend_names
     from litelower.render.terminal import table
     from litelower.tools.catalogue import operator_entries
 
@@ -28,13 +28,14 @@ def ops(
     if format is Format.json:
         show_json([asdict(entry) for entry in entries])
         return
+    names = backend_names()
     rows = (
         [
             entry.op + " (custom)" * entry.custom,
-            *("yes" if name in entry.backends else "-" for name in BACKEND_NAMES),
+            *("yes" if name in entry.backends else "-" for name in names),
         ]
         for entry in entries
     )
-    totals = [str(sum(name in entry.backends for entry in entries)) for name in BACKEND_NAMES]
-    show(table(["operator", *BACKEND_NAMES], [*rows, ["in all", *totals]]))
+    totals = [str(sum(name in entry.backends for entry in entries)) for name in names]
+    show(table(["operator", *names], [*rows, ["in all", *totals]]))
     remark("A back end may refuse a node for its types or sizes; `litelower inspect` says why.")

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import re
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -25,7 +28,7 @@ BackendsOption = Annotated[
     typer.Option(
         "--backends",
         metavar="NAME,...",
-        help="Back ends to ask, in order, from jit, xnnpack and numpy.",
+        help="Back ends to ask, in order, from jit, xnnpack, numpy and your plugins'.",
     ),
 ]
 InputShapeOption = Annotated[
@@ -63,6 +66,45 @@ SampleRateOption = Annotated[
         "--sample-rate", min=1, max=768_000, metavar="HZ", help="The rate of the model's waveform."
     ),
 ]
+PluginOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--plugin",
+        metavar="MODULE",
+        help="First import this module or .py file, for its operators and back ends. Repeatable.",
+    ),
+]
+
+
+def with_plugins(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the option `--plugin`."""
+
+    @functools.wraps(command)
+    def run(*, plugins: list[str] | None = None, **arguments: Any) -> None:
+        for plugin in plugins or ():
+            _import_plugin(plugin)
+        command(**arguments)
+
+    signature = inspect.signature(command, eval_str=True)
+    kind = inspect.Parameter.KEYWORD_ONLY
+    option = inspect.Parameter("plugins", kind, default=None, annotation=PluginOption)
+    parameters = [*signature.parameters.values(), option]
+    run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _import_plugin(plugin: str) -> None:
+    import traceback
+
+    from litelower_lowering.litert.plugins import import_plugin
+
+    try:
+        import_plugin(plugin)
+    except Exception as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
+        where = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
+        raise ImportError(f"--plugin {plugin}: {where}{type(error).__name__}: {error}") from error
 
 
 def parse_preprocessing(

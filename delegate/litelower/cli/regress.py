@@ -45,7 +45,8 @@ def regress(
 ) -> None:
     """Corrupt each node's options, one change at a time, and check every variant."""
     from litelower.cli.output import progress, show_json
-    from litelower.tools import regress as regression
+    from litelower.tools.regress import Regression
+    from litelower.tools.regress import regress as try_variants
     from litelower.tools.regress.baseline import IllFormedWarning, check_baseline
 
     if update and baseline is None:
@@ -61,7 +62,7 @@ def regress(
             result = check_baseline(models, baseline, backends=names, update=update)
     else:
         with progress("Trying variants") as advance:
-            result = regression.regress(
+            result = try_variants(
                 models,
                 samples=samples,
                 seed=seed,
@@ -72,7 +73,7 @@ def regress(
             )
     if format is Format.json:
         show_json(result.to_dict())
-    elif isinstance(result, regression.Regression):
+    elif isinstance(result, Regression):
         _show_variants(result)
     else:
         _show_baseline(result, baseline)
@@ -84,7 +85,8 @@ def _show_variants(result: "Regression") -> None:
     from collections import Counter
 
     from litelower.cli.output import show
-    from litelower.render.terminal import counted, table
+    from litelower.render.terminal import table
+    from litelower.render.words import counted
     from litelower.tools.regress.judge import GOOD_OUTCOMES
 
     columns = (*GOOD_OUTCOMES, "failed")
@@ -104,7 +106,7 @@ def _show_variants(result: "Regression") -> None:
 
 def _show_baseline(result: "BaselineCheck", path: Path | None) -> None:
     from litelower.cli.output import show
-    from litelower.render.terminal import counted
+    from litelower.render.words import counted
     from litelower_models.diagnostics import printable
 
     scope = f"{counted(result.nodes, 'node')} of {counted(result.models, 'model')}"

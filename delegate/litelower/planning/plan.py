@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from litelower.planning import policy
 from litelower.planning.partitioner import Stage, partition
 from litelower.planning.placement import Placement, Placer
-from litelower.runtime.trial import default_order
+from litelower.planning.registry import Backends
 from litelower_lowering.analysis.entries import analyse
 from litelower_lowering.analysis.memory import check_planned_memory
 from litelower_lowering.backends.base import Refusal
@@ -48,22 +48,18 @@ class Plan:
     def __init__(
         self,
         model: Model,
-        backends: Sequence[str] | None = None,
+        backends: Backends | None = None,
         resizes: Resizes | None = None,
         *,
         fallback: bool = True,
         preserve_all: bool = False,
         has_own_host: bool = True,
-        will_run: bool = False,
     ) -> None:
         """With `preserve_all`, every computed tensor of an entry follows that entry's outputs.
 
         Without `has_own_host`, nodes beyond the definitions are left to a host that may have more
-        kernels than ours, so none of them is an error. Only a plan that `will_run` may take the
-        time to settle the default order on a new CPU.
+        kernels than ours, so none of them is an error.
         """
-        if will_run and backends is None:
-            default_order(may_compile=True)
         self.model, self.backends, self.resizes = model, backends, resizes or {}
         self.fallback = fallback
         self.placer = Placer(backends, prefers_speed=backends is None and fallback)
@@ -98,9 +94,11 @@ class Plan:
 
     def place_again(self, stage: Stage, refusals: Mapping[Step, Refusal]) -> None:
         """Take nodes from an engine that refused them only as it compiled. May raise ModelError."""
-        for placement in stage.placements:
-            if placement.step in refusals:
-                self.placer.note_late_refusal(placement, refusals[placement.step])
+        refused = [placement for placement in stage.placements if placement.step in refusals]
+        if not refused:  # it would be given the same partition for ever
+            raise ValueError("a LateRefusal must name a step of the partition being compiled")
+        for placement in refused:
+            self.placer.note_late_refusal(placement, refusals[placement.step])
         for graph in self.graphs:
             if not refusals.keys().isdisjoint(graph.steps):
                 self.graphs[graph] = self.plan_graph(graph)
@@ -108,16 +106,16 @@ class Plan:
             raise ModelError(errors)
 
     def _absorb_slivers(self, stages: Sequence[Stage]) -> dict[Placement, Placement]:
-        """New places for the nodes of small jit partitions that lie between two of XNNPACK's."""
-        jit, xnnpack = self.placer.backends["jit"], self.placer.backends["xnnpack"]
+        """New places for the nodes of small partitions that lie between two of another engine."""
         moved: dict[Placement, Placement] = {}
         for before, stage, after in zip(stages, stages[1:], stages[2:], strict=False):
-            if (before.engine, stage.engine, after.engine) != (xnnpack, jit, xnnpack):
+            owner, neighbour = stage.engine, before.engine
+            if owner is None or neighbour is None or neighbour is not after.engine:
                 continue
-            part = stage.partition
-            if refusal := policy.sliver(part.steps, (*part.inputs, *part.outputs)):
-                places = {p: self.placer.place(p.step, {"jit": refusal}) for p in stage.placements}
-                if all(place.engine is xnnpack for place in places.values()):
+            if refusal := policy.sliver(stage.partition, owner, neighbour):
+                passed_over = {owner.name: refusal}
+                places = {p: self.placer.place(p.step, passed_over) for p in stage.placements}
+                if all(place.engine is neighbour for place in places.values()):
                     moved |= places
         return moved
 

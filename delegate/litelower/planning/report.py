@@ -9,6 +9,8 @@ from typing import Any
 
 from litelower.planning.placement import Placement, Status
 from litelower.planning.plan import InputShapes, Plan, resolve_shapes
+from litelower.planning.registry import Backends
+from litelower_lowering.backends.numpy import NumpyBackend
 from litelower_lowering.ir.steps import Graph
 from litelower_lowering.ir.values import Value
 from litelower_models.diagnostics import Diagnostic, brackets
@@ -106,8 +108,8 @@ class Report:
         if node.partition is None:
             return None
         backend = self.partitions[node.partition].backend
-        # LiteRT's own kernels run the leftovers inside an xnnpack partition's interpreter.
-        return "host" if (node.status, backend) == ("unsupported", "xnnpack") else backend
+        # A leftover runs by its definition, or else on LiteRT's kernel in whatever partition.
+        return "host" if node.status == "unsupported" and backend != NumpyBackend.name else backend
 
     def as_dict(self) -> dict[str, Any]:
         """What `--format json` writes."""
@@ -123,7 +125,7 @@ class Report:
 
 def inspect(
     model: ModelSource,
-    backends: Sequence[str] | None = None,
+    backends: Backends | None = None,
     input_shapes: InputShapes | None = None,
     *,
     fallback: bool = True,

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Sequence
 
 from litelower.planning.plan import Plan, Resizes
+from litelower.planning.registry import Backends
 from litelower.planning.report import Report
 from litelower.plugin import c_api
 from litelower.plugin.callbacks import callback
@@ -14,6 +14,7 @@ from litelower.plugin.claims import claimed_nodes, describe_claims
 from litelower.plugin.identity import identify
 from litelower.plugin.kernel import NodeGroup
 from litelower.runtime.executor import Executor
+from litelower.runtime.trial import settle_default_order
 from litelower_models.format.reader import ModelSource, read_model
 from litelower_models.format.writer import write_model
 from litelower_models.graph import Shape
@@ -31,13 +32,14 @@ class Delegate:
     def __init__(
         self,
         model: ModelSource,
-        backends: Sequence[str] | None = None,
+        backends: Backends | None = None,
         *,
         precision: str = "float32",
     ) -> None:
         parsed = read_model(model)
         self._model = read_model(write_model(parsed)) if parsed.source is None else parsed
         self._backends, self._precision = backends, precision
+        settle_default_order(backends)
         self._declared = self._latest = self._plan({})
         self._check(self._declared)
         self._claims = claimed_nodes(self._declared)
@@ -61,7 +63,7 @@ class Delegate:
         plan.raise_if_nothing_runs()
 
     def _plan(self, resizes: Resizes) -> Plan:
-        return Plan(self._model, self._backends, resizes, has_own_host=False, will_run=True)
+        return Plan(self._model, self._backends, resizes, has_own_host=False)
 
     def _attach(self, address: int, delegate: int) -> None:
         subgraph = identify(address, self._model)
@@ -121,7 +123,9 @@ class _Site:
         if is_faulty:  # failing in `prepare` would fail the other signatures too
             registration.invoke = callback(self, lambda site, _: site._fail(), context.address)
             return
-        handed = c_api.DelegateParams.from_address(c_api.Node.from_address(node_at).builtin_data)
+        handed = c_api.DelegateParams.from_address(
+            c_api.NativeNode.from_address(node_at).builtin_data
+        )
         nodes, outputs = map(c_api.read_ints, (handed.nodes_to_replace, handed.output_tensors))
         self._groups.append(group := NodeGroup(context, nodes, outputs))
         registration.prepare = callback(

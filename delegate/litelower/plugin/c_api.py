@@ -37,7 +37,7 @@ def _pointers(*names: str) -> list[tuple[str, Any]]:
     return [(name, c_void_p) for name in names]
 
 
-class Tensor(Structure):
+class NativeTensor(Structure):
     _fields_ = (
         ("type", c_int),
         *_pointers("data", "dims"),
@@ -54,7 +54,7 @@ class Tensor(Structure):
     )
 
 
-class Node(Structure):
+class NativeNode(Structure):
     _fields_ = (
         *_pointers("inputs", "outputs", "intermediates", "temporaries"),
         *_pointers("user_data", "builtin_data", "custom_initial_data"),
@@ -91,9 +91,9 @@ class Context(Structure):
     _fields_ = (
         ("tensors_size", c_size_t),
         ("get_execution_plan", CFUNCTYPE(c_int, c_void_p, POINTER(c_void_p))),
-        ("tensors", POINTER(Tensor)),
+        ("tensors", POINTER(NativeTensor)),
         ("impl", c_void_p),
-        ("resize_tensor", CFUNCTYPE(c_int, c_void_p, POINTER(Tensor), c_void_p)),
+        ("resize_tensor", CFUNCTYPE(c_int, c_void_p, POINTER(NativeTensor), c_void_p)),
         ("report_error", CFUNCTYPE(None, c_void_p, c_char_p)),
         ("add_tensors", c_void_p),
         ("get_node", CFUNCTYPE(c_int, c_void_p, c_int, POINTER(c_void_p), POINTER(c_void_p))),

@@ -102,7 +102,9 @@ def _check_layout(memory: _Memory, address: int) -> None:
         raise OSError("the counts are not where they should be")
     first = ctypes.cast(context.tensors, ctypes.c_void_p).value or 0
     for index in range(min(context.tensors_size, _TENSORS_SAMPLED)):
-        tensor = memory.struct(c_api.Tensor, first + index * ctypes.sizeof(c_api.Tensor))
+        tensor = memory.struct(
+            c_api.NativeTensor, first + index * ctypes.sizeof(c_api.NativeTensor)
+        )
         if not (
             0 <= tensor.type < 64 and 0 <= tensor.allocation_type <= c_api.LAST_ALLOCATION_TYPE
         ):
@@ -122,7 +124,7 @@ def _difference(memory: _Memory, context: c_api.Context, model: Model, index: in
         opcode = memory.struct(c_api.Registration, registration_at).builtin_code
         if position >= len(graph.nodes):
             continue  # made by a delegate, or by inlining a composite
-        theirs, ours = memory.struct(c_api.Node, node_at), graph.nodes[position]
+        theirs, ours = memory.struct(c_api.NativeNode, node_at), graph.nodes[position]
         found = opcodes.get(opcode), memory.ints(theirs.inputs), memory.ints(theirs.outputs)
         if found != ("CUSTOM" if ours.is_custom else ours.op, ours.inputs, ours.outputs):
             return f"node {position} differs"

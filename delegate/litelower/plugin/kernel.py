@@ -100,7 +100,7 @@ def _between(
         before[:] = [(ours, _view(context, value, value.shape)) for value, ours in loads]
         after[:] = [(_view(context, value, value.shape), ours) for value, ours in stores]
         fields = (
-            ctypes.addressof(context.tensors[value.index]) + c_api.Tensor.data.offset
+            ctypes.addressof(context.tensors[value.index]) + c_api.NativeTensor.data.offset
             for value, _ in (*loads, *stores)
         )
         watched[:] = [(p, p.value) for p in (tensors, *map(c_void_p.from_address, fields))]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import cycle
 
 from litelower.planning.report import NodeReport, Report, TensorReport
 from litelower.render import words
@@ -12,7 +13,7 @@ from litelower.render import words
 # Seconds for each node or fused group of nodes, which are given as (subgraph, index).
 Profile = Mapping[tuple[tuple[int, int], ...], float]
 
-COLOURS = {
+_COLOURS = {
     "jit": "#059669",
     "xnnpack": "#2563eb",
     "numpy": "#9333ea",
@@ -22,6 +23,7 @@ COLOURS = {
     "folded": "#9ca3af",
     "tensor": "#475569",
 }
+_OTHER_BACKENDS = ("#0891b2", "#65a30d", "#92400e", "#4f46e5")
 # Layout costs time for each rank that an edge crosses, so longer edges are not routed.
 _LONGEST_ROUTED_LINK = 40
 
@@ -29,7 +31,7 @@ _LONGEST_ROUTED_LINK = 40
 @dataclass(frozen=True)
 class Box:
     id: str
-    kind: str  # a key of COLOURS
+    kind: str  # a key of `colours`
     title: str
     subtitle: str
     partition: int | None = None
@@ -105,6 +107,12 @@ def diagram(report: Report, profile: Profile | None = None) -> Diagram:
         for position, tensor in enumerate(graph.outputs):
             add(_terminal("output", graph.index, position, tensor), graph.index, (tensor,), ())
     return drawn
+
+
+def colours(report: Report) -> dict[str, str]:
+    """For each back end, the host, and each status that has no engine."""
+    others = [name for name in report.backends if name not in _COLOURS]
+    return _COLOURS | dict(zip(others, cycle(_OTHER_BACKENDS), strict=False))
 
 
 def _terminal(role: str, subgraph: int, position: int, tensor: TensorReport) -> Box:

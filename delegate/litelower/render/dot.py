@@ -6,13 +6,13 @@ from collections import defaultdict
 
 from litelower.planning.report import Report
 from litelower.render import words
-from litelower.render.diagram import COLOURS, Box, Profile, diagram
+from litelower.render.diagram import Box, Profile, colours, diagram
 from litelower_models.diagnostics import printable
 
 
 def to_dot(report: Report, title: str = "model", profile: Profile | None = None) -> str:
     """One box for each node, coloured by what runs it, in one cluster for each partition."""
-    drawn = diagram(report, profile)
+    drawn, palette = diagram(report, profile), colours(report)
     lines = [
         f"digraph {_quoted(title)} {{",
         '  graph [fontname="Helvetica", fontsize=11, newrank=true, ranksep=0.35];',
@@ -24,13 +24,13 @@ def to_dot(report: Report, title: str = "model", profile: Profile | None = None)
         members[box.partition].append(box)
     for position, boxes in members.items():
         if position is None:
-            lines += (f"  {_box(box)}" for box in boxes)
+            lines += (f"  {_box(box, palette[box.kind])}" for box in boxes)
             continue
         backend = report.partitions[position].backend
         lines.append(f"  subgraph cluster_{position} {{")
         label = _quoted(f"partition {position}: {backend}")
-        lines.append(f'    label={label}; labeljust=l; style=rounded; color="{COLOURS[backend]}";')
-        lines += (f"    {_box(box)}" for box in boxes)
+        lines.append(f'    label={label}; labeljust=l; style=rounded; color="{palette[backend]}";')
+        lines += (f"    {_box(box, palette[box.kind])}" for box in boxes)
         lines.append("  }")
     for link in drawn.links:
         style = " [style=dashed, constraint=false]" if link.is_long else ""
@@ -38,8 +38,7 @@ def to_dot(report: Report, title: str = "model", profile: Profile | None = None)
     return "\n".join([*lines, "}", ""])
 
 
-def _box(box: Box) -> str:
-    colour = COLOURS[box.kind]
+def _box(box: Box, colour: str) -> str:
     name = [words.shortened(box.node.name, 40)] if box.node else []
     label = _quoted(box.title, *name, box.subtitle)
     return f'{box.id} [label={label}, color="{colour}", fillcolor="{colour}26"];'

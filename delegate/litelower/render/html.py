@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from litelower.planning.report import Report
 from litelower.render import words
-from litelower.render.diagram import COLOURS, Profile, diagram, node_id, timings
+from litelower.render.diagram import Profile, colours, diagram, node_id, timings
 from litelower.render.layout import lay_out
 from litelower_models.diagnostics import printable
 
@@ -39,7 +39,7 @@ def to_html(report: Report, title: str = "model", profile: Profile | None = None
         layout=lay_out(drawn),
         kinds=Counter(box.kind for box in drawn.boxes if box.node),
         distant=Counter(link.target for link in drawn.links if link.is_long),
-        colours=COLOURS,
+        colours=colours(report),
         timings=timings(profile),
         slowest=max((profile or {}).values(), default=0) or 1,
         node_id=node_id,

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-import pygraphviz
-
 from litelower.render.diagram import Diagram
+from litelower.tools.extras import require
 
 _POINTS_PER_INCH = 72
 _CHARACTER_WIDTH = 6.7  # of the page's 11 px monospaced font
@@ -24,7 +23,7 @@ class Rectangle:
 
 
 @dataclass(frozen=True)
-class Layout:
+class DiagramLayout:
     width: float
     height: float
     boxes: dict[str, Rectangle]
@@ -32,7 +31,10 @@ class Layout:
     paths: list[str]  # SVG path data for each link
 
 
-def lay_out(diagram: Diagram) -> Layout:
+def lay_out(diagram: Diagram) -> DiagramLayout:
+    require("draw", "the HTML page")
+    import pygraphviz
+
     graph = pygraphviz.AGraph(directed=True, ranksep=0.28, nodesep=0.25, newrank=True)
     if (count := len(diagram.boxes)) > 400:
         # Straightening takes `nslimit` passes for each node, and each pass visits every node.
@@ -74,7 +76,7 @@ def lay_out(diagram: Diagram) -> Layout:
             points = _arc(boxes[link.source], boxes[link.target])
         start, *controls = (f"{x:.0f},{y:.0f}" for x, y in points)
         paths.append(f"M{start}C{' '.join(controls)}")
-    return Layout(width, height, boxes, partitions, paths)
+    return DiagramLayout(width, height, boxes, partitions, paths)
 
 
 def _homes(diagram: Diagram) -> dict[str, int]:

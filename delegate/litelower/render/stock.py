@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from litelower.render.terminal import counted, heading, indented, table
+from litelower.render.terminal import heading, indented, table
+from litelower.render.words import counted
 from litelower.stock import StockFinding, StockReport
 from litelower_models.diagnostics import brackets
 

@@ -79,7 +79,7 @@ class Executor:
     def _runner(self, graph: Graph, is_entry: bool) -> Runner:
         tasks = [
             Task(program.instantiate(), stage.partition.inputs, stage.partition.outputs)
-            for stage, program in self._programs_of(graph).items()
+            for stage, program in self.programs(graph).items()
         ]
         if len(tasks) == 1 and tasks[0][1:] == (graph.inputs, graph.outputs):
             return tasks[0].run
@@ -91,7 +91,8 @@ class Executor:
             return _join(tasks, graph)
         return record(tasks, graph.inputs, graph.outputs, self.runtime)
 
-    def _programs_of(self, graph: Graph) -> dict[Stage, Program]:
+    def programs(self, graph: Graph) -> dict[Stage, Program]:
+        """A graph's compiled stages, in order. Nodes that are refused now are placed again."""
         while True:
             planned = self.plan.graphs.get(graph)
             # The caller of a graph that was analysed at run time decides how long to keep it.

@@ -1,64 +1,66 @@
-"""The default order of back ends. `jit` leads only where it has been measured ahead of XNNPACK."""
+"""On a processor that the project has not measured, the first load tries `jit` against XNNPACK.
+
+The back end keeps what is found for each arithmetic. The planner only asks it for its standing.
+"""
 
 from __future__ import annotations
 
-import math
-import platform
-from collections.abc import Sequence
+import warnings
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from litelower_lowering.backends.jit import targets
-from litelower_lowering.backends.jit.targets import Target
+from litelower.planning.log import log
+from litelower.planning.plan import Plan
+from litelower.planning.registry import Backends
+from litelower.runtime.executor import Executor
+from litelower.runtime.random_inputs import random_inputs
+from litelower_lowering.backends.base import Refusal
+from litelower_models.builder import Builder
+from litelower_models.format.reader import read_model
 
-_JIT_FIRST = ("jit", "xnnpack", "numpy")
-_XNNPACK_FIRST = ("xnnpack", "jit", "numpy")
-_TRIAL_ROUNDS = 15
-
-_verdicts: dict[Target, bool] = {}
-
-
-def default_order(*, may_compile: bool = False) -> Sequence[str]:
-    """Where the project has no measurement, the first load on a machine makes one and keeps it."""
-    target = targets.host_target()
-    if target is None or target.measured:
-        return _JIT_FIRST  # without a target, each node then says why jit refuses it
-    if target not in _verdicts:
-        from litelower_lowering.backends.jit.runtime import cache, compiler
-
-        key = compiler.cache_key(target, ("trial", platform.node(), compiler.processor_name()))
-        if (stored := cache.fetch(key)) is None:
-            if not may_compile:
-                return _XNNPACK_FIRST
-            stored = bytes([math.prod(map(_speedup, ("int8", "uint8", "float32"))) > 1])
-            cache.keep(key, stored)
-        _verdicts[target] = any(stored)
-    return _JIT_FIRST if _verdicts[target] else _XNNPACK_FIRST
+_ARITHMETICS = ("int8", "uint8", "float32")
+_ROUNDS = 15
 
 
-def _speedup(tensor_type: str) -> float:
-    """XNNPACK's time over jit's on one inverted residual block, or 0 if their results differ."""
-    from litelower.loading import load
-    from litelower.runtime.random_inputs import random_inputs
+def settle_default_order(backends: Backends | None) -> None:
+    """Call this before making a plan that will run."""
+    if backends is not None:
+        return
+    from litelower_lowering.backends.jit import JitBackend
 
-    model = _trial_model(tensor_type)
-    (image,), best = random_inputs(model), [np.inf, np.inf]
-    runs = [load(model, [name], fallback=False) for name in ("jit", "xnnpack")]
-    for _ in range(_TRIAL_ROUNDS):
+    jit = JitBackend()
+    if jit.speedups() is None:
+        speedups = {arithmetic: _speedup(arithmetic) for arithmetic in _ARITHMETICS}
+        if jit.speedups() is None:  # another thread's or process's result stands
+            jit.keep_speedups(speedups)
+    standing = jit.standing()
+    if isinstance(standing, Refusal):
+        message = f"litelower is not using jit: {standing.reason}. Please report this"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    elif found := jit.speedups():
+        figures = ", ".join(f"{name} {speedup:.2f}x" for name, speedup in found.items())
+        log.info("jit is %s in this machine's trial against XNNPACK: %s", standing, figures)
+
+
+def _speedup(tensor_type: str) -> float | None:
+    """XNNPACK's time over jit's on one inverted residual block, or None if their results differ."""
+    model = read_model(_trial_model(tensor_type))
+    plans = [Plan(model, [name], fallback=False) for name in ("jit", "xnnpack")]
+    runs = [Executor(plan).runner(plan.entries[0]) for plan in plans]
+    (image,), best = random_inputs(plans[0].entries[0]), [np.inf, np.inf]
+    for _ in range(_ROUNDS):
         for number, run in enumerate(runs):
             start = perf_counter()
             run(image)
             best[number] = min(best[number], perf_counter() - start)
     ours, theirs = (run(image)[0].astype(np.float64) for run in runs)
     allowed = 1e-4 * np.abs(theirs).max() if tensor_type == "float32" else 2
-    return best[1] / best[0] if np.abs(ours - theirs).max() <= allowed else 0.0
+    return best[1] / best[0] if np.abs(ours - theirs).max() <= allowed else None
 
 
 def _trial_model(tensor_type: str) -> bytes:
-    from litelower_models.builder import Builder
-
     b, random, size = Builder(), np.random.default_rng(0), 56
     is_float, offset = tensor_type == "float32", 128 * (tensor_type == "uint8")
     quantization: dict[str, Any] = {} if is_float else {"scale": 1 / 32, "zero_point": offset}

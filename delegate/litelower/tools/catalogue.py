@@ -2,25 +2,15 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection
 from dataclasses import dataclass
 from importlib import import_module
-from pathlib import Path
-from typing import Protocol, cast
 
-from litelower.planning.placement import BACKEND_NAMES, make_backend
+from litelower.planning.registry import backend_names, make_backends
 from litelower_lowering.ir.definition import Operand, operators
 from litelower_models.diagnostics import CODES, Code
 
-_PACKAGES = ("litelower_models", "litelower_lowering", "litelower")
-_DECLARATION = re.compile(rb"\bCode\(")
-
-
-class _Listing(Protocol):
-    """What each back end that a user can choose has, unlike the host."""
-
-    def operators(self) -> Collection[str]: ...
+# With the back ends and the operators, these import every module that declares a code.
+_ROOTS = ("litelower.custom", "litelower.plugin", "litelower.tools.convert")
 
 
 @dataclass(frozen=True)
@@ -34,12 +24,12 @@ class OperatorEntry:
 
 def operator_entries() -> list[OperatorEntry]:
     """Every defined operator by name, the builtins first."""
-    taken = {name: cast(_Listing, make_backend(name)).operators() for name in BACKEND_NAMES}
+    taken = {name: each.operators() for name, each in make_backends(backend_names()).items()}
     return [
         OperatorEntry(
             op=definition.name,
             custom=definition.is_custom,
-            backends=tuple(name for name in BACKEND_NAMES if definition.name in taken[name]),
+            backends=tuple(name for name in taken if definition.name in taken[name]),
             inputs=tuple(map(_operand, definition.operands)),
             options=definition.options,
         )
@@ -54,11 +44,7 @@ def _operand(operand: Operand) -> str:
 
 def diagnostic_codes() -> dict[str, Code]:
     """Every code by name. Each registers itself when the module of its check is imported."""
-    for package in _PACKAGES:
-        root = Path(import_module(package).__path__[0])
-        for path in root.rglob("*.py"):
-            # Only those that declare one: others need TensorFlow, or take long to import.
-            if _DECLARATION.search(path.read_bytes()):
-                parts = path.relative_to(root).with_suffix("").parts
-                import_module(".".join((package, *parts)).removesuffix(".__init__"))
+    operator_entries()
+    for module in _ROOTS:
+        import_module(module)
     return dict(sorted(CODES.items()))

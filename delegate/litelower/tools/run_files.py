@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from litelower.loading import LoadedModel, load
-from litelower.planning.placement import BACKEND_NAMES
 from litelower.planning.plan import InputShapes
+from litelower.planning.registry import BUILT_IN, Backends
 from litelower.runtime.random_inputs import random_inputs
 from litelower.tools.media.finding import Paths, find_files
 from litelower.tools.media.ranking import Prediction, Ranker
@@ -82,7 +82,7 @@ def run_files(
     preprocessing: Preprocessing | None = None,
     seed: int = 0,
     signature: str | None = None,
-    backends: Sequence[str] | None = None,
+    backends: Backends | None = None,
     input_shapes: InputShapes | None = None,
     num_threads: int | None = None,
     fallback: bool = True,
@@ -116,4 +116,4 @@ def backends_for(calls: int) -> Sequence[str] | None:
     """The default order, without `jit` where so few calls cannot repay its compile."""
     if calls >= _CALLS_THAT_REPAY_COMPILING:
         return None
-    return [name for name in BACKEND_NAMES if name != "jit"]
+    return [name for name in BUILT_IN if name != "jit"]

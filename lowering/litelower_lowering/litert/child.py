@@ -20,15 +20,15 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing, suppress
 from functools import partial
-from importlib import import_module
 from typing import IO, Any, NoReturn, TypeVar
 
-Result = TypeVar("Result")
+from litelower_lowering.litert import plugins
+
+Answer = TypeVar("Answer")
 _Work = Callable[[], Iterable[Any]]
 
 _STARTUP_SECONDS = 120
 _PR_SET_PDEATHSIG = 1
-_plugins: list[str] = []
 
 
 class ChildFailed(Exception):
@@ -39,33 +39,30 @@ class ChildFailed(Exception):
         self.timed_out = timed_out
 
 
-def import_plugin(module: str) -> None:
-    """Import a module that registers operators or back ends, here and in every later child."""
-    import_module(module)
-    _plugins.append(module)
-
-
 def call(
-    function: Callable[..., Result],
+    function: Callable[..., Answer],
     *arguments: Any,
     timeout: float | None = None,
     environment: Mapping[str, str] | None = None,
-) -> Result:
+    inherit: bool = False,
+) -> Answer:
     """What a module-level function returns or raises in a fresh process. See `stream`."""
-    results = stream(_once, function, *arguments, timeout=timeout, environment=environment)
+    results = stream(
+        _once, function, *arguments, timeout=timeout, environment=environment, inherit=inherit
+    )
     with closing(results):
-        result: Result = next(results)
+        result: Answer = next(results)
         return result
 
 
 def stream(
-    function: Callable[..., Iterable[Result]],
+    function: Callable[..., Iterable[Answer]],
     *arguments: Any,
     timeout: float | None = None,
     setup_seconds: float = 0,
     environment: Mapping[str, str] | None = None,
     inherit: bool = False,
-) -> Generator[Result, None, None]:
+) -> Generator[Answer, None, None]:
     """What a module-level generator yields or raises in a child. Closing this kills the child.
 
     Each result may take `timeout` seconds, and the first `setup_seconds` more. A crash or a hang
@@ -73,8 +70,8 @@ def stream(
     on Linux, so that it starts at once and has whatever the caller registered.
     """
     work = partial(function, *arguments)
-    forks = inherit and sys.platform == "linux" and not environment
-    process, answers, noise = _fork(work) if forks else _spawn(work, environment or {})
+    forks = inherit and sys.platform == "linux"
+    process, answers, noise = (_fork if forks else _spawn)(work, environment or {})
     messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
     last_lines: deque[bytes] = deque(maxlen=1)
     _in_background(_read_answers, answers, messages)
@@ -121,7 +118,7 @@ def _once(function: Callable[..., Any], *arguments: Any) -> Iterable[Any]:
 
 
 def _spawn(work: _Work, environment: Mapping[str, str]) -> tuple[Any, Any, Any]:
-    request = pickle.dumps(_plugins) + pickle.dumps(work)
+    request = pickle.dumps(plugins.imported) + pickle.dumps(work)
     process = subprocess.Popen(
         [sys.executable, "-P", "-c", f"import {__name__} as c; c._main({os.getpid()})"],
         stdin=subprocess.PIPE,
@@ -133,12 +130,13 @@ def _spawn(work: _Work, environment: Mapping[str, str]) -> tuple[Any, Any, Any]:
     return process, process.stdout, process.stderr
 
 
-def _fork(work: _Work) -> tuple[Any, Any, Any]:
+def _fork(work: _Work, environment: Mapping[str, str]) -> tuple[Any, Any, Any]:
     import psutil
 
     parent, answers, noise = os.getpid(), os.pipe(), os.pipe()
     if not (pid := os.fork()):
         faulthandler.disable()
+        os.environ.update(environment)
         os.dup2(answers[1], 1)
         os.dup2(noise[1], 2)
         sys.stdout = sys.stderr = os.fdopen(2, "w", buffering=1, errors="replace")
@@ -221,7 +219,7 @@ def _wait_for(parent: int) -> None:
 def _main(parent: int) -> NoReturn:
     def read_request() -> Any:
         for module in pickle.load(sys.stdin.buffer):
-            import_plugin(module)
+            plugins.import_plugin(module)
         return pickle.load(sys.stdin.buffer)
 
     _serve(parent, read_request)

@@ -25,7 +25,7 @@ _LEAST_THREADED_WORK = 2**18
 
 
 @dataclass(frozen=True)
-class Lowered:
+class NestedNodes:
     """One step as nodes of the nested model."""
 
     specs: Sequence[Spec]
@@ -33,9 +33,9 @@ class Lowered:
 
 
 class NestedProgram:
-    """Where LiteRT turns out to lack a node's types or options, its definition runs instead."""
-
-    def __init__(self, partition: Partition[Lowered], runtime: Runtime, *, xnnpack: bool) -> None:
+    def __init__(
+        self, partition: Partition[NestedNodes], runtime: Runtime, *, xnnpack: bool
+    ) -> None:
         self._partition, self._runtime, self._xnnpack = partition, runtime, xnnpack
         self._kernels: Kernels = "xnnpack" if xnnpack else "builtin"
         specs = [spec for lowered in partition.recipes for spec in lowered.specs]
@@ -63,12 +63,28 @@ class NestedProgram:
             checked += node.outputs if spec in on_host else ()
         self._shapes = {tensor: graph.tensors[tensor].shape for tensor in checked}
         self.content = write_model(model)
+        self._unused: list[tuple[Session, list[Array], list[Array]]] = []
+
+    def try_out(self) -> dict[Step, str]:
+        """The nodes that LiteRT refuses, each with the reason. If none, it can be instantiated."""
+        try:
+            self._unused.append(self._open())
+        except LITERT_ERRORS as error:
+            steps = self._partition.steps
+            halves = self._halves() if len(steps) > 1 else []
+            reasons = {step: why for half in halves for step, why in half.try_out().items()}
+            # Where only the whole fails, taking out the middle node leaves parts that work.
+            said = " ".join(str(error).split())
+            return reasons or {steps[len(steps) // 2]: f"LiteRT refused it at load: {said}"}
+        return {}
 
     def instantiate(self) -> Runner:
         try:
+            session, inputs, outputs = self._unused.pop()
+        except IndexError:
             session, inputs, outputs = self._open()
-        except LITERT_ERRORS as error:
-            return self._divide(error)
+        if session.lost_its_threads:
+            session, inputs, outputs = self._open()
         invoke = session.native.Invoke
         if self._threads > 1:
             invoke = self._surviving_fork(session, inputs, outputs)
@@ -122,11 +138,16 @@ class NestedProgram:
         def invoke() -> None:
             try:
                 native()
-            except RuntimeError:
-                pass
+            except RuntimeError as error:
+                said = str(error)
             else:
                 return
             _copy(self._by_definition(*inputs), outputs)
+            first = self._partition.steps[0]
+            log.warning(
+                "LiteRT failed on this call's data, so NumPy ran the partition that starts at "
+                "subgraph %d node %d: %r", first.subgraph, first.index, said,
+            )  # fmt: skip
 
         return invoke
 
@@ -136,23 +157,6 @@ class NestedProgram:
         tasks = [Task(static_kernel(s, runtime), s.inputs, s.outputs) for s in partition.steps]
         return record(tasks, partition.inputs, partition.outputs, runtime)
 
-    def _divide(self, error: Exception) -> Runner:
-        partition = self._partition
-        if len(partition.steps) == 1:
-            step = partition.steps[0]
-            log.log(
-                logging.INFO if self._has_host_nodes else logging.WARNING,
-                "subgraph %d node %d %r runs by its NumPy definition, as LiteRT refused it: %r",
-                step.subgraph, step.index, step.name, str(error),
-            )  # fmt: skip
-            return self._by_definition
-        tasks = [
-            Task(half.instantiate(), half._partition.inputs, half._partition.outputs)
-            for half in self._halves
-        ]
-        return record(tasks, partition.inputs, partition.outputs, self._runtime)
-
-    @cached_property
     def _halves(self) -> list[NestedProgram]:
         whole, middle = self._partition, len(self._partition.steps) // 2
         needed, halves = set(whole.outputs), list[NestedProgram]()

@@ -3,6 +3,7 @@
 import numpy as np
 
 import litelower
+from litelower import custom
 from support import small_models
 from support.faults import fault
 
@@ -23,6 +24,18 @@ def xnnpack_integer_add(b):
 @fault("xnnpack-hazard", node=1, backends=XNNPACK)
 def xnnpack_transpose_into_product(b):
     return small_models.transpose_into_product()
+
+
+@fault("backend-limit")
+def a_back_end_of_the_users_refuses(b):
+    class Idle(custom.Backend):
+        name = "idle"
+
+        def lower(self, step):
+            return None
+
+    b.node("ABS", [b.input([2])], [b.output([2])])
+    return litelower.inspect(b.build(), [Idle(), "numpy"])
 
 
 @fault("no-kernel")

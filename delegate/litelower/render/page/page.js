@@ -81,5 +81,5 @@ viewport.addEventListener("pointermove", (event) => {
 });
 
 zoom(Math.max(fitWidth(), READABLE_SCALE), 0, 0);
-reveal(one(".box.invalid") ?? one(".box"));
+reveal(one(".box.on-invalid") ?? one(".box"));
 filter();

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from litelower.planning.placement import BACKEND_NAMES
 from litelower.planning.plan import InputShapes, Plan, resolve_shapes
+from litelower.planning.registry import Backends, backend_names, listed, name_of
 from litelower.runtime.random_inputs import random_inputs
 from litelower.tools.bench.footprint import DEFAULT, STOCK, Engine, Footprint, measure
 from litelower.tools.bench.timing import race
@@ -35,7 +35,7 @@ class Measurement:
 
 def bench(
     model: ModelSource,
-    backends: Sequence[str] | None = None,
+    backends: Backends | None = None,
     input_shapes: InputShapes | None = None,
     num_threads: int = 1,
     *,
@@ -51,16 +51,17 @@ def bench(
     plan.raise_for_errors()
     inputs = random_inputs(plan.entries[0], seed)
     source = os.fspath(model) if isinstance(model, str | os.PathLike) else write_model(parsed)
-    names = dict.fromkeys([*((DEFAULT, *BACKEND_NAMES) if backends is None else backends), STOCK])
-    engines = [Engine(name, num_threads, precision) for name in names]
+    choices = [DEFAULT, *backend_names()] if backends is None else listed(backends)
+    by_name = {name_of(choice): choice for choice in (*choices, STOCK)}
+    engines = [Engine(choice, num_threads, precision) for choice in by_name.values()]
+    # Every engine's child starts in the same way, so that their figures compare.
+    inherit = any(engine.needs_this_process for engine in engines)
     loads: dict[str, tuple[Footprint | str, Footprint | str]] = {}
     for done, engine in enumerate(engines):
         progress(done, len(engines) + 1)
         with tempfile.TemporaryDirectory() as cache:
-            cold = measure(engine, source, inputs, cache)
-            warm = (
-                measure(engine, source, inputs, cache) if engine.name in (DEFAULT, "jit") else cold
-            )
+            cold = measure(engine, source, inputs, cache, inherit)
+            warm = measure(engine, source, inputs, cache, inherit) if os.listdir(cache) else cold
         loads[engine.name] = cold, warm
     progress(len(engines), len(engines) + 1)
     working = [engine for engine in engines if isinstance(loads[engine.name][1], Footprint)]
@@ -70,9 +71,9 @@ def bench(
     def summarise(engine: Engine) -> Measurement:
         cold, warm = loads[engine.name]
         if isinstance(cold, str) or isinstance(warm, str):
-            return Measurement(engine.name, str(warm))
+            return Measurement(engine.name, str(cold if isinstance(cold, str) else warm))
         taken = None
-        if engine.name in BACKEND_NAMES:
+        if engine.name not in (DEFAULT, STOCK):
             graphs = Plan(parsed, engine.backends, resizes).graphs.values()
             steps = (p.step for g in graphs for p in g.placements if p.backend == engine.name)
             taken = len({(step.subgraph, step.index) for step in steps})

@@ -9,8 +9,11 @@ from typing import Any
 
 import psutil
 
+from litelower.planning.registry import Backends, is_registered, name_of
 from litelower.tools.bench.timing import whole_call
-from litelower_lowering.litert import child, stock
+from litelower_lowering.backends.base import Backend
+from litelower_lowering.ir.definition import operators
+from litelower_lowering.litert import child, plugins, stock
 from litelower_models.graph import Array
 
 STOCK, DEFAULT = "litert", "default"
@@ -20,13 +23,27 @@ STOCK, DEFAULT = "litert", "default"
 class Engine:
     """Stock LiteRT, the default plan, or one back end with NumPy for what it refuses."""
 
-    name: str
+    choice: str | Backend
     threads: int = 1
     precision: str = "float32"
 
     @property
-    def backends(self) -> list[str] | None:
-        return None if self.name == DEFAULT else list(dict.fromkeys([self.name, "numpy"]))
+    def name(self) -> str:
+        return name_of(self.choice)
+
+    @property
+    def backends(self) -> Backends | None:
+        if self.name == DEFAULT:
+            return None
+        return [self.choice] if self.name == "numpy" else [self.choice, "numpy"]
+
+    @property
+    def needs_this_process(self) -> bool:
+        """Whether it may use a definition of the caller's, which a fresh child would lack."""
+        if not isinstance(self.choice, str):
+            return True
+        has_own_operators = any(hasattr(each.op, "defined_by") for each in operators().values())
+        return (has_own_operators or is_registered(self.choice)) and not plugins.imported
 
     def open(self, model: str | bytes, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
         source: dict[str, Any] = {
@@ -49,15 +66,21 @@ class Footprint:
 
 
 def measure(
-    engine: Engine, model: str | bytes, inputs: Sequence[Array], cache: str | None = None
+    engine: Engine,
+    model: str | bytes,
+    inputs: Sequence[Array],
+    cache: str | None = None,
+    inherit: bool = False,
 ) -> Footprint | str:
     """The footprint, or why the engine cannot run the model. `cache` replaces the kernel cache."""
     environment = {"LITELOWER_CACHE": cache} if cache else {}
     try:
-        return child.call(_measure_here, engine, model, inputs, environment=environment)
+        return child.call(
+            _measure_here, engine, model, inputs, environment=environment, inherit=inherit
+        )
     except child.ChildFailed as failure:
         return f"it {failure}"
-    except stock.LITERT_ERRORS as error:
+    except (*stock.LITERT_ERRORS, ImportError) as error:
         return " ".join(str(error).split())
 
 

@@ -7,20 +7,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 
-import numpy as np
-
-from litelower.planning.partitioner import Stage, partition
+from litelower.planning.partitioner import Stage
 from litelower.planning.plan import InputShapes, Plan, resolve_shapes
+from litelower.planning.registry import Backends
 from litelower.runtime.executor import Executor
 from litelower.runtime.random_inputs import random_inputs
-from litelower.runtime.trial import default_order
-from litelower_lowering.backends.jit.kernels.base import NodeKey
+from litelower.runtime.trial import settle_default_order
+from litelower_lowering.backends.base import NodeTimes
 from litelower_lowering.execution.tape import Task, record
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ops.common.contraction import count_operations
 from litelower_lowering.runtime import Runner
 from litelower_models.format.reader import ModelSource, read_model
 from litelower_models.graph import Array
+
+NodeKey = tuple[int, int]  # subgraph and index
 
 _MOST_RUNS = 200
 
@@ -29,7 +30,7 @@ _MOST_RUNS = 200
 class ProfileEntry:
     """One node, or several that were fused and so have no times of their own."""
 
-    nodes: tuple[NodeKey, ...]  # subgraph and index
+    nodes: tuple[NodeKey, ...]
     ops: tuple[str, ...]
     backend: str
     seconds: float
@@ -38,7 +39,7 @@ class ProfileEntry:
 
 def profile(
     model: ModelSource,
-    backends: Sequence[str] | None = None,
+    backends: Backends | None = None,
     input_shapes: InputShapes | None = None,
     num_threads: int | None = None,
     *,
@@ -48,24 +49,21 @@ def profile(
 ) -> list[ProfileEntry]:
     """The median time of each node or fused group on random input, in the order of execution."""
     parsed = read_model(model)
-    default_order(may_compile=backends is None)
+    settle_default_order(backends)
     plan = Plan(parsed, backends, resolve_shapes(parsed, input_shapes))
     executor, graph = Executor(plan, num_threads, precision), plan.entries[0]
-    stages = [piece for stage in plan.graphs[graph].stages for piece in _pieces(stage)]
-    programs = {s: s.engine.compile(s.partition, executor.runtime) for s in stages if s.engine}
+    executor.check(0)
+    programs = executor.programs(graph)
     given: dict[Stage, Sequence[Array]] = {}
-    durations: defaultdict[Stage, list[float]] = defaultdict(list)
 
-    def timed(stage: Stage, run: Runner) -> Task:
+    def watched(stage: Stage, run: Runner) -> Task:
         def call(*arrays: Array) -> Sequence[Array]:
-            given[stage], start = arrays, perf_counter()
-            results = run(*arrays)
-            durations[stage].append(perf_counter() - start)
-            return results
+            given[stage] = arrays
+            return run(*arrays)
 
         return Task(call, stage.partition.inputs, stage.partition.outputs)
 
-    tasks = [timed(stage, program.instantiate()) for stage, program in programs.items()]
+    tasks = [watched(stage, program.instantiate()) for stage, program in programs.items()]
     call = record(tasks, graph.inputs, graph.outputs, executor.runtime)
     inputs, stop, runs = random_inputs(graph, seed), perf_counter() + seconds / 2, 0
     while runs < 2 or (runs < _MOST_RUNS and perf_counter() < stop):
@@ -76,24 +74,15 @@ def profile(
         steps[step.subgraph, step.index].append(step)
     entries: list[ProfileEntry] = []
     for stage, program in programs.items():
-        if hasattr(program, "profile"):
-            times = program.profile(given[stage], runs)
-        else:
-            whole = tuple((step.subgraph, step.index) for step in stage.partition.steps)
-            times = {whole: float(np.median(durations[stage]))}
-        entries += _entries(times, steps, stage.placements[0].backend or "host")
+        assert stage.engine is not None
+        times = stage.engine.profile(stage.partition, program, given[stage], runs)
+        name = next((each.backend for each in stage.placements if each.backend), "host")
+        entries += _entries(times, steps, name)
     return entries
 
 
-def _pieces(stage: Stage) -> list[Stage]:
-    """NumPy fuses nothing, so each of its nodes can be timed alone."""
-    if stage.engine is None or stage.engine.name != "numpy":
-        return [stage]
-    return [partition([each], each.step.outputs)[0] for each in stage.placements]
-
-
 def _entries(
-    times: dict[tuple[NodeKey, ...], float], steps: dict[NodeKey, list[Step]], backend: str
+    times: NodeTimes, steps: dict[NodeKey, list[Step]], backend: str
 ) -> Iterator[ProfileEntry]:
     # A convolution can be spread over kernels that pad or transform for it, some of them shared
     # with its neighbours. It belongs to the last, so that its operations are counted once.

@@ -91,7 +91,7 @@ def write_arrays(
         while name in plain:
             name += "_"
         # NumPy's format has no bfloat16, and strings as objects would need a pickle.
-        plain[name] = np.asarray(array, {"object": bytes, "bfloat16": "f4"}.get(array.dtype.name))
+        plain[name] = np.asarray(array, {"object": "S", "bfloat16": "f4"}.get(array.dtype.name))
     if path.suffix.lower() == ".npz":
         with zipfile.ZipFile(content, "w") as archive:  # `savez` reserves some names
             for name, array in plain.items():

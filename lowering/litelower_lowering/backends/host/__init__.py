@@ -6,31 +6,35 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from litelower_lowering.analysis.export import canonical
+from litelower_lowering.backends.base import Backend, LateRefusal
 from litelower_lowering.backends.host import tables
 from litelower_lowering.backends.host.foreign import NO_KERNEL, foreign_runner, why_not_runnable
 from litelower_lowering.backends.host.trust import is_trusted
 from litelower_lowering.execution.programs import Partition, Program
 from litelower_lowering.execution.tape import Task, record
 from litelower_lowering.ir.steps import Step
-from litelower_lowering.litert.nested import Lowered, NestedProgram
+from litelower_lowering.litert.nested import NestedNodes, NestedProgram
 from litelower_lowering.runtime import Runner, Runtime
 
 __all__ = ["ForeignBackend", "HostBackend", "is_trusted"]
 
 
-class HostBackend:
+class HostBackend(Backend):
     """For validated nodes that `is_trusted` accepts."""
 
     name = "host"
 
-    def lower(self, step: Step) -> Lowered:
-        return Lowered([canonical(step)], on_host=True)
+    def lower(self, step: Step) -> NestedNodes:
+        return NestedNodes([canonical(step)], on_host=True)
 
-    def compile(self, partition: Partition[Lowered], runtime: Runtime) -> Program:
-        return NestedProgram(partition, runtime, xnnpack=False)
+    def compile(self, partition: Partition[NestedNodes], runtime: Runtime) -> Program:
+        program = NestedProgram(partition, runtime, xnnpack=False)
+        if reasons := program.try_out():
+            raise LateRefusal(reasons)
+        return program
 
 
-class ForeignBackend:
+class ForeignBackend(Backend):
     """For nodes beyond the definitions. Each has its own interpreter, which follows its inputs."""
 
     name = "host"

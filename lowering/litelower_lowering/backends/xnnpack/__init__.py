@@ -3,34 +3,36 @@
 from __future__ import annotations
 
 from litelower_lowering.analysis.export import canonical
-from litelower_lowering.backends.base import Refusal
+from litelower_lowering.backends.base import Backend, LateRefusal, Refusal
 from litelower_lowering.backends.xnnpack.rewrites import REWRITES, rewrite
 from litelower_lowering.execution.programs import Partition, Program
 from litelower_lowering.ir.steps import Step
-from litelower_lowering.litert.nested import Lowered, NestedProgram
+from litelower_lowering.litert.nested import NestedNodes, NestedProgram
+from litelower_lowering.ops.common.contraction import count_operations
 from litelower_lowering.runtime import Runtime
 from litelower_lowering.targets.xnnpack.hazards import XNNPACK_HAZARD, doubt, hazard
 from litelower_lowering.targets.xnnpack.rules import RULES, XNNPACK_LIMIT, declined
 from litelower_lowering.targets.xnnpack.weights import Producers, keep_compressed
+from litelower_models.graph import Model
 
 
-class XnnpackBackend:
+class XnnpackBackend(Backend):
     name = "xnnpack"
 
     def __init__(self) -> None:
-        self._producers: dict[int, Producers] = {}
+        self._producers: dict[tuple[Model, int], Producers] = {}
 
     @staticmethod
     def operators() -> set[str]:
         """The operators that it takes in some form."""
         return {*RULES, *REWRITES}
 
-    def lower(self, step: Step) -> Lowered | Refusal:
+    def lower(self, step: Step) -> NestedNodes | Refusal:
         if step.state or step.bodies:
             return Refusal(XNNPACK_LIMIT, "state and subgraphs stay with litelower's executor")
-        if step.subgraph not in self._producers:
-            self._producers[step.subgraph] = Producers(step.analysis.model, step.subgraph)
-        producers = self._producers[step.subgraph]
+        if (graph := (step.analysis.model, step.subgraph)) not in self._producers:
+            self._producers[graph] = Producers(*graph)
+        producers = self._producers[graph]
         specs = rewrite(step)
         for spec in specs:
             if reason := declined(spec):
@@ -38,7 +40,17 @@ class XnnpackBackend:
                 return Refusal(XNNPACK_LIMIT, reason, is_hazard=not declined(canonical(step)))
             if reason := hazard(spec, producers) or doubt(spec):
                 return Refusal(XNNPACK_HAZARD, reason, is_hazard=True)
-        return Lowered([part for spec in specs for part in keep_compressed(spec, producers)])
+        return NestedNodes([part for spec in specs for part in keep_compressed(spec, producers)])
 
-    def compile(self, partition: Partition[Lowered], runtime: Runtime) -> Program:
-        return NestedProgram(partition, runtime, xnnpack=True)
+    def compile(self, partition: Partition[NestedNodes], runtime: Runtime) -> Program:
+        program = NestedProgram(partition, runtime, xnnpack=True)
+        if reasons := program.try_out():
+            raise LateRefusal(reasons)
+        return program
+
+    def host(self, step: Step, refusal: Refusal) -> NestedNodes | None:
+        """A node that XNNPACK leaves alone can share its interpreter, and so split no partition."""
+        return None if refusal.is_hazard else NestedNodes([canonical(step)], on_host=True)
+
+    def seconds(self, step: Step) -> float:
+        return 8e-12 * count_operations(step) + 4e-10 * sum(value.size for value in step.outputs)
