@@ -27,11 +27,12 @@ from litelower_lowering.backends.jit.rules.lowering import (
 )
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.contraction import real_weights
 from litelower_lowering.ops.recurrent import lstm_tables
 from litelower_lowering.ops.recurrent.lstm_integer import GATE_INTEGER_BITS, IntegerLstmLayer
 from litelower_lowering.ops.recurrent.lstm_layer import VARIANCE_FLOOR, LstmLayer
 from litelower_lowering.ops.recurrent.rnn import RnnLayer, SvdfLayer
-from litelower_lowering.ops.recurrent.sequences import Layer, Recurrent, real_weights
+from litelower_lowering.ops.recurrent.sequences import Layer, Recurrent
 from litelower_models.graph import Array
 
 _MOST_STEPS = 2**15  # each has its entries in the table of calls
@@ -92,7 +93,7 @@ def _check(step: Step, layer: Layer) -> None:
 
 
 def _matrix(weights: Value, is_integer: bool) -> Array:
-    return weights.array if is_integer else real_weights(weights, lambda value: value.array)
+    return weights.array if is_integer else real_weights(weights, weights.array)
 
 
 def _product(
