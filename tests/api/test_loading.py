@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -144,3 +145,28 @@ def test_the_library_prints_nothing():
     )
     done = run_python("-c", script)
     assert (done.stdout, done.stderr) == ("", "")
+
+
+def test_a_node_that_litert_refuses_at_load_is_reported_where_it_runs(monkeypatch):
+    from litelower_lowering.backends import xnnpack
+
+    b = litelower.Builder()
+    negated, positive = b.tensor([3]), b.tensor([3])
+    b.node("NEG", [b.input([3])], [negated])
+    b.node("ABS", [negated], [positive])
+    b.node("NEG", [positive], [b.output([3])])
+    lower = xnnpack.XnnpackBackend.lower
+
+    def with_a_node_that_litert_lacks(self, step):
+        recipe = lower(self, step)
+        if step.name == "ABS":
+            return replace(recipe, specs=[replace(recipe.specs[0], op="STABLEHLO_COSINE")])
+        return recipe
+
+    monkeypatch.setattr(xnnpack.XnnpackBackend, "lower", with_a_node_that_litert_lacks)
+    run = litelower.load(b.build(), ["xnnpack", "numpy"])
+    assert run([1, -2, 3])[0].tolist() == [-1, -2, -3]
+    assert [node.backend for node in run.report.nodes] == ["xnnpack", "numpy", "xnnpack"]
+    assert "LiteRT refused it at load" in run.report.nodes[1].diagnostics[0].message
+    with pytest.raises(litelower.ModelError, match="not-delegated"):
+        litelower.load(b.build(), ["xnnpack"], fallback=False)
