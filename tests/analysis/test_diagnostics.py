@@ -5,15 +5,10 @@ import pkgutil
 from contextlib import suppress
 
 import pytest
-from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 
 from litelower_models.diagnostics import CODES
 from support.faults import rows
-
-
-class TextFile(SingleFileSnapshotExtension):
-    _write_mode = WriteMode.TEXT
-    file_extension = "txt"
+from support.snapshots import TextFile
 
 
 @pytest.mark.parametrize("name", rows())

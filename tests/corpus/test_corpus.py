@@ -8,14 +8,13 @@ from support import corpus, jit, oracle, whole_models
 from support.whole_models import RUNNABLE
 
 ORDERS = {"default": None, "numpy": ["numpy"], "xnnpack": ["xnnpack", "numpy"]}
-RESTATED = "litert_attention_einsum_int16x8"  # its oracle is another operator, which rounds twice
 SCRAMBLED = "tflm_keyword_svdf_int8"  # its weights are, so that its output is flat
 
 
 @pytest.mark.parametrize("order", ORDERS)
 @corpus.each_model(RUNNABLE)
 def test_outputs_agree_with_litert(name, order):
-    ours = litelower.Interpreter(model_path=str(corpus.path(name)), backends=ORDERS[order])
+    ours = whole_models.ours(name, backends=ORDERS[order])
     actual = whole_models.run(ours, name)
     whole_models.assert_agrees(name, actual)
     expected = next(iter(whole_models.litert_results(name).values()))
@@ -25,7 +24,8 @@ def test_outputs_agree_with_litert(name, order):
         )
     if order == "numpy" and is_all_integer(name):
         for key, array in expected.items():
-            oracle.assert_matches(actual[key], array, steps=int(name == RESTATED))
+            # The operator that stands in for a restated one rounds differently.
+            oracle.assert_matches(actual[key], array, steps=int(name in whole_models.RESTATED))
 
 
 @corpus.needs_corpus
@@ -85,11 +85,18 @@ def test_state_is_right_over_100_calls_and_after_a_reset(name):
     run.reset()
     again = [run(*inputs) for inputs in calls]
     paths = [oracle.run_litert(path, calls, each) for each in oracle.PATHS]
-    for position in range(len(first[0])):
-        ours, repeated, *stock = (
-            np.stack([c[position] for c in r]) for r in (first, again, *paths)
-        )
+    for position, value in enumerate(run.outputs.values()):
+        ours, repeated, *stock = ([c[position] for c in r] for r in (first, again, *paths))
         np.testing.assert_array_equal(repeated, ours)
-        spread = max(oracle.relative_rms(a, b) for a in stock for b in stock)
-        allowed = max(whole_models.FLOAT_TOLERANCE, 2 * spread * whole_models.is_quantized(name))
-        assert oracle.relative_rms(ours, stock[0]) <= allowed
+        assert not whole_models.complaint(name, value, ours, stock)
+
+
+@corpus.each_model([name for name in RUNNABLE if name != SCRAMBLED])
+def test_no_blank_output_passes(name):
+    expected = next(iter(whole_models.litert_results(name).values()))
+    whole_models.assert_agrees(name, expected)
+    for key, array in expected.items():
+        if np.ptp(array) and array[0].size > 1:
+            for blank in (0, array.min()):
+                with pytest.raises(AssertionError):
+                    whole_models.assert_agrees(name, expected | {key: np.full_like(array, blank)})

@@ -2,12 +2,11 @@
 
 import pytest
 
-import litelower
 from support import corpus, whole_models
 
 
 @pytest.mark.parametrize("threads", [1, 2])
 @corpus.each_model(corpus.wild_names())
 def test_outputs_agree_with_litert(name, threads):
-    ours = litelower.Interpreter(model_path=str(corpus.path(name)), num_threads=threads)
+    ours = whole_models.ours(name, num_threads=threads)
     whole_models.assert_agrees(name, whole_models.run(ours, name))

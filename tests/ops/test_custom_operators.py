@@ -60,8 +60,11 @@ def test_a_registered_operator_is_validated_run_and_folded():
     np.testing.assert_array_equal(litelower.load(good)(X)[0], [X[0], X[0]])
     folded = model(options={"times": 1}, constant=True)
     assert litelower.inspect(folded).nodes[0].status == "folded"
-    wrong = litelower.inspect(model(options={"times": 3}))
-    assert [finding.code for finding in wrong.diagnostics] == ["output-shape"]
+    # Converters cannot infer a custom operator's output, so its declared shape is only a hint.
+    guessed = model(options={"times": 3})
+    findings = litelower.inspect(guessed, ["numpy"]).diagnostics
+    assert [finding.code for finding in findings] == ["declared-shape-ignored"]
+    np.testing.assert_array_equal(litelower.load(guessed)(X)[0], X.repeat(3, 0))
 
 
 def test_a_shape_that_depends_on_the_data_makes_the_node_dynamic():

@@ -7,13 +7,14 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import litelower
+from litelower.tools.tolerances import NODE_TOLERANCE
 
 PATHS = {
     "reference": OpResolverType.BUILTIN_REF,
     "builtin": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
     "xnnpack": OpResolverType.BUILTIN,
 }
-FLOAT_TOLERANCE = 1e-5  # of the largest magnitude in the tensor
+FLOAT_TOLERANCE = NODE_TOLERANCE
 
 
 def interpreter(model, path="reference"):

@@ -9,7 +9,6 @@ from PIL import Image
 import litelower
 from litelower_lowering.analysis.entries import analyse
 from litelower_lowering.ops.quant.fixed_point import quantize
-from litelower_models.format.reader import read_model
 from support import corpus
 
 # Its declared input is one pixel.
@@ -32,9 +31,8 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _STATEFUL_CALLS = 6
 
 
-def entries(name):
+def entries(name, model):
     """The analysed subgraphs that a user can call, by signature key, or by None for no key."""
-    model = read_model(corpus.path(name))
     keys = {signature.key: signature.subgraph for signature in model.signatures} or {None: 0}
     resizes = {0: dict(zip(model.subgraphs[0].inputs, INPUT_SHAPES.get(name, ()), strict=False))}
     graphs = analyse(model, keys.values(), resizes).entries

@@ -32,7 +32,8 @@ from litelower_lowering.ops.common.checks import (
     shape_in,
     with_size,
 )
-from litelower_lowering.ops.common.moving import moved
+from litelower_lowering.ops.common.moving import moved, stored_zero
+from litelower_lowering.ops.common.operands import warn_if_rescaled
 from litelower_lowering.runtime import Runtime
 from litelower_models.diagnostics import Fault, brackets
 from litelower_models.graph import Array, Shape
@@ -182,7 +183,7 @@ class EmbeddingLookup(Op):
 )
 @dataclass(frozen=True)
 class ScatterNd(Op):
-    """Adds the updates into zeros."""
+    """Adds the updates into zeros. Integers wrap around, quantized ones too."""
 
     shape: Shape
 
@@ -195,14 +196,17 @@ class ScatterNd(Op):
         return cls(shape)
 
     def infer(self, step: Step) -> Sequence[Result]:
+        warn_if_rescaled(step, step.input(1))
         return [Result(self.shape, step.input(1).type)]
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
+        zero = np.array(stored_zero(step.output), step.output.dtype)
+
         def run(indices: Array, updates: Array, _: Array) -> Array:
             # The extra axis gives even an index of no coordinates something to address.
-            result = np.zeros((1, *self.shape), updates.dtype)
+            result, terms = np.full((1, *self.shape), zero), updates - zero if zero else updates
             front = np.zeros(indices.shape[:-1], np.intp)
-            np.add.at(result, (front, *_coordinates(indices, self.shape, step.input())), updates)
+            np.add.at(result, (front, *_coordinates(indices, self.shape, step.input())), terms)
             return result.reshape(self.shape)
 
         return run

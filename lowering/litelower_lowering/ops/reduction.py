@@ -168,8 +168,8 @@ class Reduce(Op):
 
 
 for _names, _types in [
-    (["MEAN", "SUM"], _NUMBERS),
-    (["REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN"], (*_NUMBERS, "bool")),
+    (["MEAN"], _NUMBERS),
+    (["SUM", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN"], (*_NUMBERS, "bool")),
     (["REDUCE_ANY", "REDUCE_ALL"], ("bool",)),
 ]:
     _axes = Operand("axes", INDEX, static=True)

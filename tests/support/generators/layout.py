@@ -294,5 +294,6 @@ def resize(op, rng):
     corners, centres = pick(rng, (False, False), (True, False), (False, True))
     table = op.title().replace("_", "") + "Options"
     inputs = [g.data(shape), g.ints(size)]
-    g.node(op, inputs, [g.result()], table, align_corners=corners, half_pixel_centers=centres)
+    result = g.result([shape[0], *size.tolist(), shape[3]])  # or stock XNNPACK would not take it
+    g.node(op, inputs, [result], table, align_corners=corners, half_pixel_centers=centres)
     return g.case()

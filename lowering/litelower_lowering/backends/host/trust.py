@@ -52,7 +52,7 @@ _UNTRUSTED_TYPES = {
         ("REDUCE_PROD", (*QUANTIZED, "bool")),
         ("LOGISTIC TANH", ("int16",)),
         # They have no kernel.
-        ("MATRIX_DIAG MATRIX_SET_DIAG PACK SPLIT SPLIT_V TOPK_V2", ("bool",)),
+        ("MATRIX_DIAG MATRIX_SET_DIAG PACK SPLIT SPLIT_V SUM TOPK_V2", ("bool",)),
         ("DEPTH_TO_SPACE SPACE_TO_DEPTH", ("bool", "int16")),
         ("ONE_HOT", ("int16",)),
         ("ARG_MAX ARG_MIN", ("int16", "int64")),

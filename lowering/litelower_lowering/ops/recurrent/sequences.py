@@ -173,26 +173,18 @@ def second_input(step: Step, position: int, *, has_weights: bool) -> tuple[Value
     return (data, aux) if has_weights else (aux, None)
 
 
-def real_weights(weights: Value, read: Read) -> Array:
-    if weights.type == "float32":
-        return read(weights)
-    return np.asarray(signed(read(weights)) * _scales(weights, weights.rank))
-
-
 def product(weights: Sequence[Value], read: Read, *, asymmetric: bool) -> Product:
     """Multiplies float rows by several matrices at once, and joins the results."""
     if weights[0].type == "float32":
         matrix = np.concatenate([read(each) for each in weights]).T
         return lambda rows: rows @ matrix
     matrix = np.concatenate([signed(read(each)) for each in weights]).T.astype(np.float32)
-    scales = np.concatenate([np.broadcast_to(_scales(each, 1), each.shape[:1]) for each in weights])
+    scales = np.concatenate(
+        [np.resize(each.per_channel(0).scales, each.shape[0]) for each in weights]
+    )
 
     def multiply(rows: Array) -> Array:
         steps, row_scales = quantize_rows(rows, asymmetric=asymmetric)
         return np.asarray((steps @ matrix) * (row_scales * scales))
 
     return multiply
-
-
-def _scales(weights: Value, rank: int) -> Array:
-    return weights.per_channel(0).broadcast(rank)[0]
