@@ -31,10 +31,11 @@ def analyse(
     for _ in range(_MOST_GUESSES):
         analysis = once()
         accesses: list[tuple[Access, Step]] = [
-            (step.op, step)
+            (op, step)
             for graph in analysis.entries.values()
             for step in graph.all_steps()
-            if isinstance(step.op, Access)
+            for op in [step.op]
+            if isinstance(op, Access)
         ]
         if any(op.variable is None for op, _ in accesses):
             break  # a handle that is chosen at run time may name any variable

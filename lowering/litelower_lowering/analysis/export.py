@@ -137,7 +137,7 @@ def add_tensor(
         tensor.data, tensor.sparsity = value.tensor.data, value.tensor.sparsity
     elif value.is_constant and not is_computed and value.size:
         tensor.data = storage.encode(value.array, value.type)
-    tensor.quantization = value.quant and _quantization(graph, value.quant)
+    tensor.quantization = _quantization(graph, value.quant) if value.quant else None
     graph.tensors.append(tensor)
     return len(graph.tensors) - 1
 
