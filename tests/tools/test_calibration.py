@@ -8,14 +8,18 @@ from litelower.tools.convert.calibration import read_calibration
 from litelower_lowering.analysis.export import new_value
 
 
-def read(given, shape):
-    return read_calibration(given, {"x": new_value(shape, "float32")}, Preprocessing())
+def read(given, shape, *most):
+    return list(read_calibration(given, {"x": new_value(shape, "float32")}, Preprocessing(), *most))
 
 
 def test_samples_fill_whole_batches():
     calls = read(np.arange(3).reshape(3, 1), (2, 1))
     assert [call["x"].ravel().tolist() for call in calls] == [[0, 1], [2, 0]]
     assert calls[0]["x"].dtype == np.float32
+
+
+def test_every_sample_is_read_unless_there_is_a_limit():
+    assert [len(read(np.zeros((1200, 1)), (1, 1), *most)) for most in ([], [500])] == [1200, 400]
 
 
 def test_samples_may_carry_a_batch_axis_of_their_own(tmp_path):

@@ -2,13 +2,19 @@
 
 import io
 import json
+import sys
 import zipfile
+from contextlib import nullcontext
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import litelower
+from litelower import Preprocessing
+from litelower.tools.convert.checking import check_translation
+from litelower.tools.convert.job import Job
 from litelower_models.format.reader import read_model
 from support import cli, corpus, oracle, whole_models
 from support.generators import Sketch, cases
@@ -220,6 +226,91 @@ def test_signatures_metadata_and_labels_survive(source):
     assert zipfile.ZipFile(io.BytesIO(content)).read("labels.txt") == b"cat\ndog\n"
 
 
+def with_metadata(g, **entries):
+    g.model.metadata.update({name: np.frombuffer(data, np.uint8) for name, data in entries.items()})
+
+
+PLANS = {"OfflineMemoryAllocation": bytes(20), "model_control_dependencies": b"\1\1\0"}
+
+
+@pytest.mark.parametrize(
+    ("op", "flags", "kept"),
+    [
+        ("ABS", {}, [*PLANS]),
+        ("ABS", {"batch": 3}, ["model_control_dependencies"]),
+        ("SQUEEZE", {}, []),
+    ],
+)
+def test_metadata_goes_only_if_an_edit_made_it_stale(g, op, flags, kept):
+    g.node(op, [g.input([1, 5])], [g.output(None if op == "SQUEEZE" else [1, 5])])
+    with_metadata(g, **PLANS)
+    result = litelower.convert(g.build(), **flags)
+    assert list(read_model(result.content).metadata) == kept
+    assert sum(change.kind == "metadata" for change in result.changes) == 2 - len(kept)
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "version", "release"),
+    [
+        ([2, 2, 2, 2, 2], {}, 5, b"2.5.0"),
+        ([2, 2, 2], {"type": "int8", "scale": 0.1}, 2, b"1.14.0"),
+    ],
+)
+def test_new_nodes_declare_their_versions(g, shape, settings, version, release):
+    parts = [g.output(shape[1:], **settings) for _ in "ab"]
+    g.node("UNPACK", [g.input(shape, **settings)], parts, "UnpackOptions", num=2)
+    g.graph.nodes[0].debug_index = 7
+    with_metadata(g, min_runtime_version=b"1.11.0".ljust(16, b"\0"))
+    result = read_model(litelower.convert(g.build()).content)
+    nodes = {(node.op, node.version, node.debug_index) for node in result.subgraphs[0].nodes}
+    assert nodes == {("SLICE", version, 7), ("RESHAPE", 1, 7)}
+    assert result.metadata["min_runtime_version"].tobytes() == release.ljust(16, b"\0")
+
+
+def test_a_model_that_was_compiled_for_an_npu_is_refused(g):
+    g.custom("DISPATCH_OP", [g.input([2])], [g.output([2])])
+    with pytest.raises(ValueError, match="NPU"):
+        litelower.convert(g.build(), check=False)
+
+
+@pytest.mark.parametrize("flags", [{}, {"batch": 1}])
+@pytest.mark.parametrize("declared", [[1, 2, 3, 2], [1, 8], []])
+def test_wrong_declared_shapes_are_repaired(g, declared, flags):
+    window = {"filter_height": 2, "filter_width": 2, "stride_h": 2, "stride_w": 2}
+    g.node(
+        "MAX_POOL_2D", [g.feed([1, 4, 4, 2])], [x := g.tensor(declared)], "Pool2DOptions", **window
+    )
+    g.node("ABS", [x], [g.output(declared)])
+    with pytest.raises(litelower.ModelError, match="`litelower convert` repairs"):
+        litelower.load(g.build())
+    content = converted(g, **flags)
+    assert not litelower.inspect(content).diagnostics
+    assert litelower.load(content)(*g.arrays)[0].shape == (1, 2, 2, 2)
+    changes = litelower.convert(g.build()).changes
+    assert [(change.kind, change.node) for change in changes] == [("repair", 0), ("repair", 1)]
+
+
+def test_a_declared_shape_that_hides_a_fault_is_not_repaired(g):
+    g.node("ABS", [g.input([2])], [x := g.tensor([3])])
+    g.node("ADD", [x, g.input([3])], [g.output([3])], "AddOptions")
+    with pytest.raises(litelower.ModelError) as caught:
+        litelower.convert(g.build())
+    assert [error.node for error in caught.value.diagnostics] == [0, 1]
+    assert "repairs" not in str(caught.value)
+
+
+@pytest.mark.parametrize("tolerance", [None, 0.3])
+def test_changed_answers_fail_a_translation_unless_a_tolerance_is_given(g, tolerance):
+    g.node("ABS", [g.input([1, 3], name="x")], [g.output([1, 3], name="y")])
+    g.signature("scores")
+    right = np.float32([[10, 8, 0]])
+    calls = [right + np.float32([0, 2.1 * (i >= 86), 0]) for i in range(100)]
+    job = Job(Path(), "int8", None, None, np.stack(calls), Preprocessing(), True, tolerance)
+    refusal = pytest.raises(litelower.ModelError, match="top class changes in 14%")
+    with nullcontext() if tolerance else refusal:
+        check_translation(g.model, lambda key: (({"x": x}, {"y": right}) for x in calls), job)
+
+
 def test_the_command_tells_what_changed(source):
     output = source.with_name("out.tflite")
     done = cli.litelower("convert", source, "-o", output)
@@ -251,7 +342,7 @@ def test_the_source_is_never_overwritten(source):
 
 
 def test_without_tensorflow_one_line_says_how_to_install_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("litelower.tools.convert.job.find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
     (path := tmp_path / "model.keras").touch()
     done = cli.litelower("convert", path, "-o", tmp_path / "out.tflite")
     assert done.exit_code == 2

@@ -4,11 +4,14 @@ TensorFlow is slow to start. So the script that makes the models also converts t
 worker's function called in its own process, and one test goes through the command and a worker.
 """
 
+import signal
 import subprocess
 import sys
+import time
 from importlib.util import find_spec
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
@@ -49,6 +52,17 @@ for source, mode in [
     litelower.convert(source, f"{mode}.tflite", quantize=mode, batch=2, calibration=pictures)
 litelower.convert("pair.keras", "pair-none.tflite")
 litelower.convert("pair.keras", "pair-int8.tflite", quantize="int8", calibration="pair.npz")
+litelower.convert("picture.keras", "open.tflite")
+
+# Four large samples stretch the input's range, and only the other 96 suffer from it.
+dense = keras.Sequential([keras.Input((8,)), layers.Dense(4, "tanh", use_bias=False)])
+dense.save("dense.keras")
+samples = rng.uniform(-0.3, 0.3, (100, 8)).astype("float32")
+samples[::25] *= 300
+try:
+    litelower.convert("dense.keras", "dense.tflite", quantize="int8", calibration=samples)
+except litelower.ModelError as error:
+    open("dense.txt", "w").write(str(error))
 """
 
 
@@ -94,6 +108,30 @@ def test_each_mode_converts_and_runs(folder, mode, weights, error):
     assert weights in {t.type for node in report.nodes for t in node.inputs if t.is_constant}
     assert report.inputs[0].type == ("int8" if mode == "int8" else "float32")
     assert picture_error(folder, path) < error
+
+
+def test_an_open_batch_is_checked_on_random_inputs_and_stays_open(folder):
+    (detail,) = oracle.interpreter((folder / "open.tflite").read_bytes()).get_input_details()
+    assert detail["shape_signature"].tolist() == [-1, 12, 12, 3]
+
+
+def test_int8_is_checked_on_every_sample(folder):
+    assert "conversion-mismatch" in (folder / "dense.txt").read_text()
+    assert not (folder / "dense.tflite").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the worker's memory map")
+def test_tensorflow_ends_with_the_command(folder):
+    arguments = ["-m", "litelower", "convert", "picture.keras", "-o", "never.tflite"]
+    with psutil.Popen([sys.executable, *arguments], cwd=folder) as command:
+        while not (workers := command.children()):
+            assert command.poll() is None
+            time.sleep(0.05)
+        while not any("tensorflow" in part.path for part in workers[0].memory_maps()):
+            time.sleep(0.05)
+        command.send_signal(signal.SIGTERM)
+    time.sleep(1)
+    assert not workers[0].is_running() or workers[0].status() == psutil.STATUS_ZOMBIE
 
 
 def test_the_command_calibrates_on_a_folder_of_pictures(folder, tmp_path):

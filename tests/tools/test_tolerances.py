@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from litelower.tools.tolerances import allowance, difference
+from litelower.tools.tolerances import allowance, changed_answers, difference
 
 
 def head(rng):
@@ -26,6 +26,15 @@ def test_unlikely_classes_and_nearly_dead_channels_are_no_parts():
     features = np.maximum(rng.normal([4, 4, -2], 1, (64, 3)), 0) * [1, 1, 0.01]
     for real, step in [(classes, 1 / 256), (features, 1 / 16)]:
         assert difference("y", [real], [np.rint(real / step) * step]).beyond(0.01) is None
+
+
+def test_changed_answers_count_where_the_error_is_small_but_near_ties_do_not():
+    right = np.tile(np.float32([10, 8, 0, 5]), (100, 1))
+    right[50:, 1] = 9.9
+    wrong = right.copy()
+    wrong[36:, 1] = 10.1
+    assert difference("y", [right], [wrong]).error < 0.1
+    assert changed_answers([right], [wrong]) == pytest.approx(0.14)
 
 
 def test_no_spread_excuses_a_blank_result():

@@ -10,7 +10,7 @@ import typer
 from litelower.cli import options
 
 
-class Quantize(StrEnum):
+class QuantizeMode(StrEnum):
     none = "none"
     float16 = "float16"
     dynamic = "dynamic"
@@ -30,8 +30,8 @@ def convert(
         int | None, typer.Option("--batch", min=1, metavar="N", help="Fix the batch at this size.")
     ] = None,
     quantize: Annotated[
-        Quantize, typer.Option("--quantize", help="For a Keras file or a SavedModel.")
-    ] = Quantize.none,
+        QuantizeMode, typer.Option("--quantize", help="For a Keras file or a SavedModel.")
+    ] = QuantizeMode.none,
     calibration: Annotated[
         Path | None,
         typer.Option(
@@ -56,11 +56,11 @@ def convert(
     format: options.FormatOption = options.Format.text,
 ) -> None:
     """Write a checked .tflite file from Keras, a SavedModel or .tflite."""
+    import litelower.tools.convert
     from litelower.cli.output import remark, show, show_json
     from litelower.render.conversion import conversion_text
-    from litelower.tools import convert as converter
 
-    result = converter.convert(
+    result = litelower.tools.convert.convert(
         source,
         output,
         input_shapes=options.parse_input_shapes(input_shape),

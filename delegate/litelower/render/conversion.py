@@ -32,7 +32,7 @@ def conversion_text(result: Conversion, name: str, *, every: bool) -> Iterator[R
                 d.name,
                 f"{d.relative_rms:.2g}",
                 f"{d.largest:.3g}",
-                "flat, so it proves little" * d.is_flat,
+                "flat, so it proves little" if d.is_flat else d.remark,
             )
             for d in result.differences
         ]

@@ -23,9 +23,11 @@ DYNAMIC_RANGE_TOLERANCE = 4e-2  # LiteRT's own paths are about 1e-2 apart on one
 QUANTIZED_TOLERANCE = 5e-2  # and 3% or more on a whole quantized network
 LARGEST_TOLERANCE = 0.5  # zeros are 1 away from anything, so no spread may excuse them
 CONVERSION_TOLERANCES = {"none": FLOAT_TOLERANCE, "float16": 2e-2, "dynamic": 0.2, "int8": 0.3}
+MOST_CHANGED_ANSWERS = 0.05  # the share of samples whose top class a conversion may change
 
 _UNLIKE_RANGES = 8  # the ratio of peaks at which slices of a tensor count as separate parts
 _FEWEST_PER_SLICE = 16  # fewer elements say too little about a slice's range
+_NEAR_TIE = 0.1  # of the range of all scores
 _FLOAT_NOISE = 1e-6  # of the tensor's peak
 _SCORE_NOISE = 1 / 256  # among probabilities
 
@@ -50,13 +52,19 @@ class Difference:
         """The relative RMS error of the whole tensor or of its worst part."""
         return max(self.relative_rms, self.part_rms)
 
+    @property
+    def remark(self) -> str:
+        """What the figures for the whole tensor do not show."""
+        if self.blank:
+            place = f" in {self.part}" if self.part else ""
+            return f"the {self.blank} result is one number throughout{place}, and the other is not"
+        return self.mismatch or (f"{self.part_rms:.2g} in {self.part}" if self.part else "")
+
     def beyond(self, tolerance: float) -> str | None:
         """Why this is not within `tolerance`, if it is not. A blank result is within none."""
-        if self.mismatch:
-            return self.mismatch
+        if self.mismatch or self.blank:
+            return self.remark
         place = f" in {self.part}" if self.part else ""
-        if self.blank:
-            return f"the {self.blank} result is one number throughout{place}, and the other is not"
         if self.error <= tolerance:
             return None
         return f"the relative RMS error is {self.error:.2g}{place}, over {tolerance:.2g}"
@@ -67,6 +75,20 @@ def allowance(
 ) -> float:
     """The tolerance where rounding is amplified: twice the spread among trusted results."""
     return min(max([least, *(2 * spread.error for spread in spreads)]), most)
+
+
+def changed_answers(first: Sequence[Array], second: Sequence[Array]) -> float:
+    """The share of rows of class scores in which `second` picks what `first` clearly does not.
+
+    A small RMS error can hide these: it weighs all classes alike, and all samples.
+    """
+    if first[0].ndim != 2 or first[0].dtype.kind != "f" or len({x.shape[1] for x in first}) > 1:
+        return 0.0
+    a, b = np.concatenate(first), np.concatenate(second)
+    if not a.size:
+        return 0.0
+    lead = a.max(1) - a[np.arange(len(a)), b.argmax(1)]
+    return float((lead > _NEAR_TIE * np.ptp(a)).mean())
 
 
 def is_quantized(steps: Iterable[Step]) -> bool:

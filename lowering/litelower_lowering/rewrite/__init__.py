@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from litelower_lowering.ir.steps import Graph
 from litelower_lowering.ops.control_flow import While
+from litelower_lowering.rewrite.declarations import repair_declarations
 from litelower_lowering.rewrite.editing import Change, Editor, copy_model
+from litelower_lowering.rewrite.metadata import refresh_metadata
 from litelower_lowering.rewrite.patterns import fold, rewrite_for_xnnpack, select_as_prelu
 from litelower_lowering.rewrite.rebatching import rebatch
 from litelower_lowering.rewrite.repairs import (
@@ -17,7 +19,8 @@ from litelower_lowering.rewrite.repairs import (
     repair_reshape,
     repair_tensors,
 )
-from litelower_lowering.rewrite.sizing import Knowledge, Resizes, Sizing
+from litelower_lowering.rewrite.sizing import InputSizes, Resizes, ShapeInvariants
+from litelower_models.diagnostics import ModelError
 from litelower_models.graph import Model
 
 __all__ = ["Change", "Rewritten", "rewrite_model"]
@@ -25,11 +28,12 @@ __all__ = ["Change", "Rewritten", "rewrite_model"]
 
 @dataclass(frozen=True)
 class Rewritten:
+    source: Model  # with its declared shapes repaired, so that it runs
     model: Model
     changes: tuple[Change, ...]  # under the node indices of the source
     # Input shapes at which `model` is well-formed. There are several if dimensions stay open.
-    trials: tuple[Resizes, ...]
-    unbatched: Callable[[Resizes], Resizes]  # from a trial's shapes to those for the source
+    sample_shapes: tuple[Resizes, ...]
+    unbatched: Callable[[Resizes], Resizes]  # from one of those to the shapes for the source
 
 
 def rewrite_model(
@@ -37,13 +41,24 @@ def rewrite_model(
 ) -> Rewritten:
     """Leaves `model` as it is, and runs nothing. Tensors keep their indices and names.
 
-    Raises ModelError if the model is ill-formed, with the new shapes if any are given.
+    Raises ModelError if the model is ill-formed, with the new shapes if any are given. A declared
+    shape that is its only fault is repaired.
     """
-    changes: list[Change] = []
-    sizing = Sizing(model, resizes or {}, batch)
-    if batch is not None:
-        model = rebatch(model, sizing, changes)
-    trials, analyses = zip(*sizing.analyses(model), strict=True)
+    sizing = InputSizes(model, resizes or {}, batch)
+    try:
+        return _rewrite_model(model, model, sizing, [])
+    except ModelError as refusal:
+        changes: list[Change] = []
+        declared = sizing.unbatched(sizing.candidates()[0])
+        repaired = repair_declarations(model, declared, refusal, changes)
+    return _rewrite_model(model, repaired, sizing, changes)
+
+
+def _rewrite_model(
+    original: Model, source: Model, sizing: InputSizes, changes: list[Change]
+) -> Rewritten:
+    model = source if sizing.batch is None else rebatch(source, sizing, changes)
+    sample_shapes, analyses = zip(*sizing.analyses(model), strict=True)
     result = copy_model(model)
     entries = analyses[-1].entries
     uses = Counter(graph.index for entry in entries.values() for graph in entry.walk())
@@ -53,7 +68,7 @@ def rewrite_model(
         is_open = sizing.is_open(index)
         for graph in [entry] if is_open else _with_plain_bodies(entry):
             if uses[graph.index] == 1:
-                known = Knowledge(views if graph is entry else [graph], sizing)
+                known = ShapeInvariants(views if graph is entry else [graph], sizing)
                 _rewrite(Editor(result, graph, changes), known)
                 edited.add(graph.index)
     # The other subgraphs serve several shapes, so only what the file itself states is touched.
@@ -64,7 +79,8 @@ def rewrite_model(
             repair_reshape(editor, step, None)
         editor.finish()
     repair_tensors(result, changes)
-    return Rewritten(result, tuple(changes), trials, sizing.unbatched)
+    changes += refresh_metadata(original, result)
+    return Rewritten(source, result, tuple(changes), sample_shapes, sizing.unbatched)
 
 
 def _with_plain_bodies(graph: Graph) -> Iterator[Graph]:
@@ -76,7 +92,7 @@ def _with_plain_bodies(graph: Graph) -> Iterator[Graph]:
                 yield from _with_plain_bodies(body)
 
 
-def _rewrite(editor: Editor, known: Knowledge) -> None:
+def _rewrite(editor: Editor, known: ShapeInvariants) -> None:
     editor.declare_shapes(known.declarations())
     for step in editor.graph.steps:
         for rule in (

@@ -9,24 +9,25 @@ from typing import Literal
 from litelower_lowering.analysis.export import Spec, add_tensor
 from litelower_lowering.ir.steps import Graph, Step
 from litelower_lowering.ir.values import Value
+from litelower_lowering.targets.versions import needed_version
 from litelower_lowering.targets.xnnpack.weights import Producers
 from litelower_models.diagnostics import brackets
 from litelower_models.format import storage
 from litelower_models.graph import ABSENT, Model, Node, Shape, Subgraph, Tensor
 
-Kind = Literal["shape", "rebatch", "fold", "repair", "rewrite", "remove"]
+ChangeKind = Literal["shape", "rebatch", "fold", "repair", "rewrite", "remove", "metadata"]
 
 
 @dataclass(frozen=True)
 class Change:
-    kind: Kind
+    kind: ChangeKind
     message: str
     subgraph: int = 0
     node: int | None = None  # None for a change to a tensor
     op: str | None = None
 
 
-def change_at(step: Step, kind: Kind, message: str) -> Change:
+def change_at(step: Step, kind: ChangeKind, message: str) -> Change:
     return Change(kind, message, step.subgraph, step.index, step.name)
 
 
@@ -36,7 +37,7 @@ def copy_model(model: Model) -> Model:
         replace(g, tensors=[replace(t) for t in g.tensors], nodes=[replace(n) for n in g.nodes])
         for g in model.subgraphs
     ]
-    return replace(model, subgraphs=subgraphs)
+    return replace(model, subgraphs=subgraphs, metadata=dict(model.metadata), source=None)
 
 
 def add_named(subgraph: Subgraph, value: Value, stem: str) -> int:
@@ -64,7 +65,7 @@ class Editor:
         is_given = value in self.writers or value in self.graph.inputs
         return value.index in self._folded or (value.is_constant and not is_given)
 
-    def replace(self, step: Step, specs: Sequence[Spec], kind: Kind, message: str) -> None:
+    def replace(self, step: Step, specs: Sequence[Spec], kind: ChangeKind, message: str) -> None:
         self._replacements[step] = [self._node(spec, step) for spec in specs]
         self._changes.append(change_at(step, kind, message))
 
@@ -119,6 +120,10 @@ class Editor:
             return self._added[value]
 
         inputs, outputs = tuple(map(index, spec.inputs)), tuple(map(index, spec.outputs))
+        node = Node(spec.op, inputs, outputs, spec.options, debug_index=origin.node.debug_index)
         if spec.op == origin.name:
-            return replace(origin.node, inputs=inputs, outputs=outputs, options=spec.options)
-        return Node(spec.op, inputs, outputs, spec.options, version=spec.version)
+            node.version, node.intermediates = origin.node.version, origin.node.intermediates
+            if len(inputs) == len(origin.node.inputs):
+                node.mutating_inputs = origin.node.mutating_inputs
+        node.version = max(node.version, needed_version(node, self.subgraph.tensors))
+        return node

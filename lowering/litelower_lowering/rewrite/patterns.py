@@ -15,7 +15,7 @@ from litelower_lowering.ops.resize import ResizeNearest
 from litelower_lowering.ops.slicing import Slice
 from litelower_lowering.rewrite.editing import Editor
 from litelower_lowering.rewrite.repairs import reshape_to
-from litelower_lowering.rewrite.sizing import Knowledge
+from litelower_lowering.rewrite.sizing import ShapeInvariants
 from litelower_lowering.targets.xnnpack.hazards import hazard
 from litelower_lowering.targets.xnnpack.rules import MOST_CONCATENATED, declined
 from litelower_models.format.schema import make_options
@@ -25,7 +25,7 @@ _SMALL_BYTES = 2**12
 _HIGHEST_PRELU_RANK = 4
 
 
-def fold(editor: Editor, step: Step, known: Knowledge) -> None:
+def fold(editor: Editor, step: Step, known: ShapeInvariants) -> None:
     """Unless that would store expanded weights or a large generated constant."""
     if step.verdict != "folded" or not step.outputs or step.name in ("DEQUANTIZE", "DENSIFY"):
         return
@@ -46,7 +46,7 @@ def fold(editor: Editor, step: Step, known: Knowledge) -> None:
         editor.fold(step)
 
 
-def select_as_prelu(editor: Editor, step: Step, known: Knowledge) -> None:
+def select_as_prelu(editor: Editor, step: Step, known: ShapeInvariants) -> None:
     """where(x > 0, x, x * slope), as exporters from PyTorch write it."""
     if step.name not in ("SELECT", "SELECT_V2") or step.verdict != "ready":
         return
@@ -74,7 +74,7 @@ def select_as_prelu(editor: Editor, step: Step, known: Knowledge) -> None:
         editor.replace(step, [Spec("PRELU", (data, slope), step.outputs)], "rewrite", message)
 
 
-def rewrite_for_xnnpack(editor: Editor, step: Step, known: Knowledge) -> None:
+def rewrite_for_xnnpack(editor: Editor, step: Step, known: ShapeInvariants) -> None:
     """Only where XNNPACK leaves the node as it stands, and takes all that replaces it."""
     node = step.node
     if step.verdict != "ready" or step.state or step.bodies or node.is_custom:
@@ -99,7 +99,7 @@ def _is_taken(spec: Spec, editor: Editor) -> bool:
     return not declined(spec) and not hazard(spec, editor.producers)
 
 
-def _restatements(step: Step, known: Knowledge) -> list[list[Spec]]:
+def _restatements(step: Step, known: ShapeInvariants) -> list[list[Spec]]:
     if known.is_settled(step):
         longer = _LONGER_FORMS.get(type(step.op))
         return [rewrite(step), longer(step) if longer else []]

@@ -12,7 +12,7 @@ from litelower_lowering.ir.steps import Graph, Step
 from litelower_lowering.ir.values import Value
 from litelower_lowering.ops.common.checks import with_size
 from litelower_lowering.rewrite.editing import Change, add_named, change_at, copy_model
-from litelower_lowering.rewrite.sizing import Sizing
+from litelower_lowering.rewrite.sizing import InputSizes
 from litelower_models.diagnostics import Code, ModelError, brackets
 from litelower_models.graph import Model, Shape
 
@@ -24,7 +24,7 @@ AMBIGUOUS_BATCH = Code(
 )
 
 
-def rebatch(model: Model, sizing: Sizing, changes: list[Change]) -> Model:
+def rebatch(model: Model, sizing: InputSizes, changes: list[Change]) -> Model:
     """A copy of the model, with the same node indices, whose constants fit the new batch."""
     refusal = None
     for resizes in sizing.candidates():

@@ -10,7 +10,7 @@ from litelower_lowering.analysis.export import Spec, canonical, indices, new_val
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
 from litelower_lowering.rewrite.editing import Change, Editor
-from litelower_lowering.rewrite.sizing import Knowledge
+from litelower_lowering.rewrite.sizing import ShapeInvariants
 from litelower_lowering.targets.xnnpack.hazards import hazard
 from litelower_lowering.targets.xnnpack.rules import HIGHEST_RANK, declined
 from litelower_models.diagnostics import brackets
@@ -27,7 +27,7 @@ def reshape_to(data: Value, target: Shape, output: Value) -> Spec:
     return Spec("RESHAPE", (data, indices(target)), (output,), options)
 
 
-def repair_reshape(editor: Editor, step: Step, known: Knowledge | None) -> None:
+def repair_reshape(editor: Editor, step: Step, known: ShapeInvariants | None) -> None:
     if step.name != "RESHAPE" or step.definition is None or len(step.operands) < 2:
         return
     (data, shape), options = step.operands, step.node.options
@@ -57,7 +57,7 @@ def _with_wildcard(sizes: list[int | None] | None) -> Shape | None:
     return target if sizes is not None and is_solvable else None
 
 
-def repair_product(editor: Editor, step: Step, known: Knowledge) -> None:
+def repair_product(editor: Editor, step: Step, known: ShapeInvariants) -> None:
     """LiteRT's integer BATCH_MATMUL reads a scale for each column as 0. A dense layer does not."""
     if step.name != "BATCH_MATMUL" or step.verdict != "ready" or step.input().type == "float32":
         return
@@ -75,7 +75,7 @@ def repair_product(editor: Editor, step: Step, known: Knowledge) -> None:
     editor.replace(step, [layer], "repair", message)
 
 
-def avoid_hazard(editor: Editor, step: Step, known: Knowledge) -> None:
+def avoid_hazard(editor: Editor, step: Step, known: ShapeInvariants) -> None:
     """For nodes that XNNPACK claims, and then fails on or gets wrong."""
     if step.verdict != "ready" or step.name not in ("FULLY_CONNECTED", "BATCH_MATMUL"):
         return
@@ -100,7 +100,7 @@ def _shielded(spec: Spec) -> list[Spec]:
     """The second operand goes through a node that changes nothing and that XNNPACK leaves."""
     weights = spec.input(1)
     copy = new_value(weights.shape, weights.type, weights.quant)
-    guard = Spec("BROADCAST_TO", (weights, indices(weights.shape)), (copy,), version=2)
+    guard = Spec("BROADCAST_TO", (weights, indices(weights.shape)), (copy,))
     return [guard, replace(spec, inputs=(spec.inputs[0], copy, *spec.inputs[2:]))]
 
 

@@ -19,8 +19,8 @@ from litelower_models.graph import Array, Model, Shape, Tensor
 Resizes = Mapping[int, Mapping[int, Shape]]  # by subgraph, then by tensor index
 
 # Sizes to try for an open batch and for other open dimensions, after the declared ones.
-_TRIAL_SIZES = ((2, 32), (3, 64), (1, 32), (1, 96), (2, 224))
-_MOST_TRIALS = 3
+_SAMPLE_SIZES = ((2, 32), (3, 64), (1, 32), (1, 96), (2, 224))
+_MOST_SAMPLES = 3
 _ARITHMETIC = frozenset({"ADD", "SUB", "MUL", "DIV", "FLOOR_DIV", "FLOOR_MOD", "REDUCE_PROD"})
 _JOINERS = frozenset({"PACK", "CONCATENATION"})
 _PICKERS = frozenset(
@@ -28,7 +28,7 @@ _PICKERS = frozenset(
 )
 
 
-class Sizing:
+class InputSizes:
     """The shape wanted for each input of each entry, with -1 where it stays open."""
 
     def __init__(self, model: Model, resizes: Resizes, batch: int | None) -> None:
@@ -85,7 +85,7 @@ class Sizing:
             )
 
         found: list[Resizes] = []
-        for sizes in (None, *_TRIAL_SIZES):
+        for sizes in (None, *_SAMPLE_SIZES):
             shapes = {g: {i: filled(g, i, sizes) for i in each} for g, each in self.wanted.items()}
             found += [] if shapes in found else [shapes]
         return found
@@ -97,7 +97,7 @@ class Sizing:
             analysis = analyse(model, resizes, resizes)
             if errors := [e for graph in analysis.entries.values() for e in graph.errors()]:
                 refusal = refusal or ModelError(dict.fromkeys(errors))
-            elif len(found := [*found, (resizes, analysis)]) == _MOST_TRIALS:
+            elif len(found := [*found, (resizes, analysis)]) == _MOST_SAMPLES:
                 break
         if refusal and not found:
             raise refusal
@@ -111,14 +111,14 @@ def _signature(tensor: Tensor) -> Shape:
     return tuple(-1 if s == -1 else size for s, size in zip(signature, tensor.shape, strict=True))
 
 
-class Knowledge:
+class ShapeInvariants:
     """What holds in one subgraph whatever sizes its open dimensions get.
 
     `views` are its analyses at several sizes, and the values asked about are those of the last.
     A dimension downstream of an open one is fixed only if the file says so and all views agree.
     """
 
-    def __init__(self, views: Sequence[Graph], sizing: Sizing) -> None:
+    def __init__(self, views: Sequence[Graph], sizing: InputSizes) -> None:
         self._views, graph = views, views[-1]
         wanted = sizing.wanted.get(graph.index, {})
         self._inputs = {v: wanted[v.index] for v in graph.inputs if v.index in wanted}

@@ -60,7 +60,7 @@ class WeightFiles:
         except ModelError:
             raise
         except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or error
+            cause = getattr(error, "strerror", None) or str(error)
             raise _refusal(name, f"which cannot be read: {cause}", None) from None
         return path
 

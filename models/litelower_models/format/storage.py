@@ -45,7 +45,8 @@ def dtype_of(tensor_type: str) -> np.dtype[Any]:
     if tensor_type == "bfloat16":
         import ml_dtypes  # slow to import
 
-        return np.dtype(ml_dtypes.bfloat16)
+        dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return dtype
     return np.dtype(_CARRIERS.get(tensor_type, tensor_type))
 
 

@@ -67,7 +67,7 @@ def _losses(model: Model) -> Iterator[Diagnostic]:
         yield UNKNOWN_FIELD(f"{warning.message} and would be lost", fix=warning.fix)
     for number, graph in enumerate(model.subgraphs):
         for index, tensor in enumerate(graph.tensors):
-            details = tensor.quantization and tensor.quantization.details
+            details = tensor.quantization.details if tensor.quantization else None
             if problem := tensor.problem or _lost_table(details, ""):
                 message = f'tensor {index} "{tensor.name}" {problem.message}'
                 yield replace(problem, message=message, subgraph=number, tensor=index)

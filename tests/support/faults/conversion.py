@@ -1,10 +1,9 @@
 """Files that cannot be read whole, and models that `convert` refuses."""
 
-from pathlib import Path
-from subprocess import CompletedProcess
 from unittest import mock
 
 import litelower
+from litelower_lowering.litert.child import ChildFailed
 from support import raw_models
 from support.faults import fault
 
@@ -26,9 +25,10 @@ def batch_is_summed_over(b):
 @fault("tensorflow-failed", node=None)
 def tensorflow_crashes(b):
     with (
-        mock.patch("litelower.tools.convert.job.find_spec"),
-        mock.patch.object(Path, "exists"),
-        mock.patch("subprocess.run", return_value=CompletedProcess([], -11, b"", b"")),
+        mock.patch("litelower.tools.convert.worker.check_source"),
+        mock.patch(
+            "litelower_lowering.litert.child.call", side_effect=ChildFailed("crashed with SIGSEGV")
+        ),
     ):
         litelower.convert("model.keras")
 

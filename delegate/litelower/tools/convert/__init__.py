@@ -13,13 +13,14 @@ from typing import Any
 
 from litelower.planning.plan import InputShapes, Plan, resolve_shapes
 from litelower.stock import predict_stock
-from litelower.tools.convert.checking import check_rewrite, check_translation, raise_for_mismatch
-from litelower.tools.convert.job import TOLERANCES, Calibration, Job, needs_tensorflow, translate
+from litelower.tools.convert.checking import check_rewrite
+from litelower.tools.convert.job import Calibration, Job, needs_tensorflow
+from litelower.tools.convert.worker import translate
 from litelower.tools.media.samples import Preprocessing
-from litelower.tools.tolerances import Difference
+from litelower.tools.tolerances import CONVERSION_TOLERANCES, Difference
 from litelower_lowering.litert.stock import LITERT_ERRORS, Session
 from litelower_lowering.rewrite import Change, rewrite_model
-from litelower_models.files import write_atomically
+from litelower_models.files import refuse_to_overwrite, write_atomically
 from litelower_models.format.reader import ModelSource, read_model
 from litelower_models.format.writer import write_model
 from litelower_models.graph import Model
@@ -77,27 +78,22 @@ def convert(
     changes, differences = list[Change](), list[Difference]()
     if path and is_foreign:
         progress("converting with TensorFlow")
-        job = Job(
-            path, quantize, input_shapes, batch, calibration, preprocessing or Preprocessing()
-        )
-        translation = translate(job)
-        source, changes = translation.content, [Change("shape", n) for n in translation.notes]
-        if check:
-            progress("comparing with TensorFlow")
-            differences = check_translation(translation)
-            raise_for_mismatch(
-                differences, TOLERANCES[quantize] if tolerance is None else tolerance
-            )
+        settings = (calibration, preprocessing or Preprocessing(), check, tolerance)
+        translation = translate(Job(path, quantize, input_shapes, batch, *settings))
+        source, differences = translation.content, translation.differences
+        changes = [Change("shape", note) for note in translation.notes]
     model = read_model(source)
+    if output is not None:
+        refuse_to_overwrite(Path(output), model.weight_files)
+    changes += [Change("repair", f"took in the weights of {f.name}") for f in model.weight_files]
     progress("rewriting")
     rewritten = rewrite_model(model, resolve_shapes(model, input_shapes), batch)
-    content = _with_appended_files(write_model(rewritten.model), model)
+    content = _file_content(rewritten.model, model)
     result = read_model(content)
-    Plan(result, [], rewritten.trials[0], has_own_host=False).raise_for_errors()
+    Plan(result, [], rewritten.sample_shapes[0], has_own_host=False).raise_for_errors()
     if check:
         progress("comparing")
-        found = check_rewrite(model, result, rewritten)
-        raise_for_mismatch(found, TOLERANCES["none"] if tolerance is None else tolerance)
+        found = check_rewrite(result, rewritten, tolerance)
         differences = differences or found
     conversion = Conversion(
         content,
@@ -115,8 +111,9 @@ def convert(
 def _check_arguments(
     quantize: str, calibration: object, batch: int | None, is_foreign: bool
 ) -> None:
-    if quantize not in TOLERANCES:
-        raise ValueError(f"quantize must be one of {', '.join(TOLERANCES)}, not {quantize!r}")
+    if quantize not in CONVERSION_TOLERANCES:
+        modes = ", ".join(CONVERSION_TOLERANCES)
+        raise ValueError(f"quantize must be one of {modes}, not {quantize!r}")
     if quantize != "none" and not is_foreign:
         raise ValueError("only a .keras or .h5 file or a SavedModel can be quantized")
     if quantize == "int8" and calibration is None:
@@ -129,10 +126,20 @@ def _check_arguments(
 
 def _check_output(output: Path, inputs: list[Path]) -> None:
     """What can be told before the long part."""
-    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
-        raise FileExistsError(f"{output} is an input; choose another name for the output")
+    refuse_to_overwrite(output, inputs)
     if output.is_dir() or not output.parent.is_dir():
         raise ValueError(f"{output} must name a file in a folder that exists")
+
+
+def _file_content(model: Model, source: Model) -> bytes:
+    if any(node.op == "DISPATCH_OP" for graph in model.subgraphs for node in graph.nodes):
+        raise ValueError(
+            "the model was compiled for an NPU, and its code would be lost; convert the model that "
+            "it was compiled from"
+        )
+    # That entry tells other tools that the buffers follow the flatbuffer.
+    content = write_model(model, buffers_by_offset="buffer_location" in model.metadata)
+    return _with_appended_files(content, source)
 
 
 def _with_appended_files(content: bytes, source: Model) -> bytes:

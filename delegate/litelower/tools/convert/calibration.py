@@ -6,7 +6,8 @@ import math
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,16 +20,17 @@ from litelower_models.diagnostics import brackets
 from litelower_models.format.metadata import Metadata
 from litelower_models.graph import Array
 
-_MOST_CALLS = 500  # ranges have long settled by then
-
 
 def read_calibration(
-    given: Calibration, inputs: Mapping[str, Value], preprocessing: Preprocessing
-) -> list[Tensors]:
-    """The shapes of `inputs` hold -1 where they are open."""
+    given: Calibration,
+    inputs: Mapping[str, Value],
+    preprocessing: Preprocessing,
+    most: float = math.inf,
+) -> Iterator[Tensors]:
+    """Every call, or those of `most` evenly spaced batches or files. An open size is -1."""
     if isinstance(given, str | os.PathLike):
         if Path(given).is_dir() or kind_of(Path(given)) != "array":
-            return _from_files(find_files([given]), inputs, preprocessing)
+            return _from_files(find_files([given]), inputs, preprocessing, most)
         given = _load(Path(given))
     stacks = dict(given) if isinstance(given, Mapping) else {"arr_0": given}
     calls = {}
@@ -41,7 +43,7 @@ def read_calibration(
     if len({len(each) for each in calls.values()}) > 1:
         raise ValueError("the calibration data must have as many samples for each input")
     every = [dict(zip(calls, arrays, strict=True)) for arrays in zip(*calls.values(), strict=True)]
-    return every[:: math.ceil(len(every) / _MOST_CALLS)]
+    return iter(every[:: math.ceil(len(every) / most) or 1])
 
 
 def _load(path: Path) -> Array | Mapping[str, Array]:
@@ -76,17 +78,15 @@ def _batches(stack: Array, name: str, value: Value) -> list[Array]:
 
 
 def _from_files(
-    found: Listing, inputs: Mapping[str, Value], preprocessing: Preprocessing
-) -> list[Tensors]:
+    found: Listing, inputs: Mapping[str, Value], preprocessing: Preprocessing, most: float
+) -> Iterator[Tensors]:
     for name, value in inputs.items():
         if -1 in value.shape[1:]:
             raise ValueError(f"the input {name!r} has open sizes; choose them with --input-shape")
-        value.shape = tuple(map(abs, value.shape))
-    samples = Samples(found, inputs, Metadata(), preprocessing)
-    calls = []
-    for group in samples.groups[:: math.ceil(len(samples.groups) / _MOST_CALLS)]:
+    sized = {name: replace(v, shape=tuple(map(abs, v.shape))) for name, v in inputs.items()}
+    samples = Samples(found, sized, Metadata(), preprocessing)
+    for group in samples.groups[:: math.ceil(len(samples.groups) / most) or 1]:
         try:
-            calls += [dict(zip(inputs, arrays, strict=True)) for arrays in samples.read(group)]
+            yield from (dict(zip(inputs, arrays, strict=True)) for arrays in samples.read(group))
         except ValueError as error:
             raise ValueError(f"{group[0]}: {error}") from None
-    return calls

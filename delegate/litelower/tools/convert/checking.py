@@ -1,29 +1,34 @@
-"""Compare a converted model's outputs with its source's, on the exact NumPy kernels."""
+"""Compare a converted model's outputs with its source's."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from litelower.planning.plan import Plan
 from litelower.runtime.executor import Executor
 from litelower.runtime.random_inputs import random_inputs
-from litelower.tools.convert.job import Translation
-from litelower.tools.media.encoding import to_stored
-from litelower.tools.tolerances import Difference, difference
-from litelower_lowering.analysis.export import new_value
+from litelower.tools.convert.job import Job, Tensors
+from litelower.tools.float_twin import float_twin, is_dynamic_range
+from litelower.tools.media.encoding import to_real, to_stored
+from litelower.tools.tolerances import (
+    CONVERSION_TOLERANCES,
+    FLOAT_TOLERANCE,
+    MOST_CHANGED_ANSWERS,
+    Difference,
+    changed_answers,
+    difference,
+)
 from litelower_lowering.ir.steps import Graph
 from litelower_lowering.ops.common.contraction import Contraction
-from litelower_lowering.ops.quant.fixed_point import dequantize
 from litelower_lowering.rewrite import Rewritten
-from litelower_lowering.rewrite.editing import copy_model
+from litelower_lowering.rewrite.sizing import InputSizes
 from litelower_models.diagnostics import Code, ModelError
-from litelower_models.format import storage
-from litelower_models.format.reader import read_model
-from litelower_models.graph import Array, Model, Tensor
+from litelower_models.graph import Array, Model, Signature
 
 CONVERSION_MISMATCH = Code(
     "conversion-mismatch",
@@ -33,31 +38,37 @@ CONVERSION_MISMATCH = Code(
 )
 
 _STATEFUL_ROUNDS = 3
+_RANDOM_CALLS = 2
 
-Calls = list[tuple[int, list[Array]]]  # a subgraph and its inputs, or its outputs
-
-
-def raise_for_mismatch(differences: Sequence[Difference], tolerance: float) -> None:
-    findings = []
-    for found in differences:
-        if found.mismatch or not found.relative_rms <= tolerance:
-            error = f"the relative RMS error is {found.relative_rms:.2g}, over {tolerance:g}"
-            message = f'the output "{found.name}" differs: {found.mismatch or error}'
-            fix = None if found.mismatch else "if that error is acceptable, raise --tolerance"
-            findings.append(CONVERSION_MISMATCH(message, fix=fix))
-    if findings:
-        raise ModelError(findings)
+_SubgraphCalls = list[tuple[int, list[Array]]]  # a subgraph and its inputs, or its outputs
 
 
-def check_rewrite(source: Model, result: Model, rewritten: Rewritten) -> list[Difference]:
-    """The worst difference of each output, over the sizes tried."""
+def check_rewrite(result: Model, rewritten: Rewritten, tolerance: float | None) -> list[Difference]:
+    """The worst difference of each output over the sizes tried, on the exact NumPy kernels."""
     worst: dict[str, Difference] = {}
-    for resizes in rewritten.trials[:2]:
-        before = Plan(source, ["numpy"], rewritten.unbatched(resizes))
+    for resizes in rewritten.sample_shapes[:2]:
+        before = Plan(rewritten.source, ["numpy"], rewritten.unbatched(resizes))
         for found in _differences(before, Plan(result, ["numpy"], resizes)):
             known = worst.setdefault(found.name, found)
-            worst[found.name] = max(known, found, key=lambda each: each.relative_rms)
+            worst[found.name] = max(known, found, key=lambda each: (bool(each.blank), each.error))
+    limit = FLOAT_TOLERANCE if tolerance is None else tolerance
+    _raise_for_mismatch((found, found.beyond(limit)) for found in worst.values())
     return list(worst.values())
+
+
+def _raise_for_mismatch(problems: Iterable[tuple[Difference, str | None]]) -> None:
+    findings = [
+        CONVERSION_MISMATCH(
+            f'the output "{found.name}" differs: {problem}',
+            fix=None
+            if found.mismatch or found.blank
+            else "if that error is acceptable, raise --tolerance",
+        )
+        for found, problem in problems
+        if problem
+    ]
+    if findings:
+        raise ModelError(findings)
 
 
 def _differences(before: Plan, after: Plan) -> Iterator[Difference]:
@@ -84,7 +95,7 @@ def _differences(before: Plan, after: Plan) -> Iterator[Difference]:
                     if called == index
                 ]
                 first, second = zip(*pairs, strict=True)
-                yield difference(value.tensor.name, first, second, value, value)
+                yield difference(value.tensor.name, second, first, value, value)
 
 
 @contextmanager
@@ -98,15 +109,8 @@ def _source_at_fault() -> Iterator[None]:
 
 def _without_dynamic_range(plan: Plan) -> Plan:
     """Another batch rounds floats otherwise, and quantizing on the fly would amplify that."""
-    model = copy_model(plan.model)
-    for step in (step for graph in plan.graphs for step in graph.steps):
-        if isinstance(step.op, Contraction) and step.output.type == "float32":
-            weights = step.input(1)
-            if weights.quant and weights.tensor.data is not None:
-                real = storage.encode(dequantize(weights.array, weights), "float32")
-                tensor = Tensor(weights.tensor.name, "float32", weights.shape, real)
-                model.subgraphs[step.subgraph].tensors[weights.index] = tensor
-    twin = Plan(model, ["numpy"], plan.resizes)
+    layers = (s for graph in plan.graphs for s in graph.steps if isinstance(s.op, Contraction))
+    twin = Plan(float_twin(plan.model, filter(is_dynamic_range, layers)), ["numpy"], plan.resizes)
     return plan if twin.errors() else twin  # as when another node shares the weights
 
 
@@ -142,27 +146,56 @@ def _paired(ours: Array, theirs: Array, end: int, batches: tuple[int, int]) -> t
     return ours.take(range(start, start + count), axis), theirs.take(range(count), axis)
 
 
-def _run(plan: Plan, calls: Calls) -> Calls:
+def _run(plan: Plan, calls: _SubgraphCalls) -> _SubgraphCalls:
     executor = Executor(plan)
     runners = {index: executor.runner(graph) for index, graph in plan.entries.items()}
     return [(i, [array.copy() for array in runners[i](*inputs)]) for i, inputs in calls]
 
 
-def check_translation(translation: Translation) -> list[Difference]:
-    """Against the outputs that TensorFlow computed from the source."""
-    model, differences = read_model(translation.content), []
+def random_calls(model: Model, key: str) -> Iterator[Tensors]:
+    """For one signature, with open sizes at which the model is well-formed."""
+    signature = next(each for each in model.signatures if each.key == key)
+    _, analysis = InputSizes(model, {}, None).analyses(model)[-1]
+    for seed in range(_RANDOM_CALLS):
+        arrays = random_inputs(analysis.entries[signature.subgraph], seed)
+        yield dict(zip(signature.inputs, arrays, strict=True))
+
+
+def check_translation(
+    model: Model, examples: Callable[[str], Iterator[tuple[Tensors, Tensors]]], job: Job
+) -> list[Difference]:
+    """`examples` gives a signature's calls, each with the outputs that the source computes."""
+    limit = CONVERSION_TOLERANCES[job.quantize] if job.tolerance is None else job.tolerance
+    counts_answers = job.tolerance is None and job.calibration is not None
+    problems = []
     for signature in model.signatures:
-        examples, index = translation.examples[signature.key], signature.subgraph
-        shapes = {signature.inputs[name]: array.shape for name, array in examples[0][0].items()}
-        plan = Plan(model, ["numpy"], {index: shapes})
-        graph, names = plan.entries[index], {i: name for name, i in signature.inputs.items()}
-        calls = [
-            (index, [to_stored(inputs[names[value.index]], value) for value in graph.inputs])
-            for inputs, _ in examples
-        ]
-        results = [dict(zip(graph.outputs, arrays, strict=True)) for _, arrays in _run(plan, calls)]
-        for name, tensor in signature.outputs.items():
-            value, expected = graph.values[tensor], [outputs[name] for _, outputs in examples]
-            actual = [result[value] for result in results]
-            differences.append(difference(name, actual, expected, value, new_value((), "float32")))
-    return differences
+        expected, actual = zip(*_beside(model, signature, examples(signature.key)), strict=True)
+        for name in signature.outputs:
+            theirs, ours = ([call[name] for call in calls] for calls in (expected, actual))
+            found = difference(name, theirs, ours)
+            problem = found.beyond(limit)
+            share = changed_answers(theirs, ours) if counts_answers and not problem else 0
+            if share > MOST_CHANGED_ANSWERS:
+                problem = (
+                    f"its top class changes in {share:.0%} of the samples, at a relative RMS "
+                    f"error of {found.error:.2g}"
+                )
+            problems.append((found, problem))
+    _raise_for_mismatch(problems)
+    return [found for found, _ in problems]
+
+
+def _beside(
+    model: Model, signature: Signature, examples: Iterator[tuple[Tensors, Tensors]]
+) -> Iterator[tuple[Tensors, Tensors]]:
+    """The source's outputs and the model's in real numbers. Only one call's inputs are held."""
+    first = next(examples)
+    shapes = {signature.inputs[name]: array.shape for name, array in first[0].items()}
+    plan = Plan(model, ["xnnpack", "numpy"], {signature.subgraph: shapes})
+    graph = plan.entries[signature.subgraph]
+    run = Executor(plan).runner(graph)
+    for inputs, expected in chain([first], examples):
+        fed = zip(signature.inputs, graph.inputs, strict=True)
+        results = run(*(to_stored(inputs[name], value) for name, value in fed))
+        real = (to_real(a, value).copy() for a, value in zip(results, graph.outputs, strict=True))
+        yield expected, dict(zip(signature.outputs, real, strict=True))

@@ -1,75 +1,81 @@
-"""The process that runs TensorFlow: a pickled Job on stdin, and its answer on stdout."""
+"""Have TensorFlow translate a model, in a process of its own.
+
+Its converter writes pages of text to both streams, and crashes on some models.
+"""
 
 from __future__ import annotations
 
-import os
-import pickle
 import re
-import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from litelower.tools.convert.calibration import read_calibration
-from litelower.tools.convert.job import TENSORFLOW_FAILED, Job, Tensors, Translation
+from litelower.tools.convert.checking import check_translation, random_calls
+from litelower.tools.convert.job import TENSORFLOW_FAILED, Job, Tensors, Translation, check_source
 from litelower.tools.convert.sources import Inputs, KerasSource, SavedModelSource, Source
-from litelower_lowering.ir.values import Value
+from litelower_lowering.litert import child
 from litelower_models.diagnostics import ModelError
 from litelower_models.format.reader import read_model
 from litelower_models.format.writer import write_model
-from litelower_models.graph import Array
+from litelower_models.graph import Model
 
-_EXAMPLES = 4
-_TRIAL_SIZES = (32, 96, 224)  # for open sizes other than the batch
+_MOST_CALIBRATION_CALLS = 500  # ranges have long settled by then
 _LONGEST_MESSAGE = 300
+_ENVIRONMENT = {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": "-1"}
 
 
-def main() -> None:
-    with open(os.dup(1), "wb") as answers:
-        os.dup2(2, 1)
-        job = pickle.load(sys.stdin.buffer)
-        answer: Translation | Exception
-        try:
-            answer = run(job)
-        except (ModelError, OSError) as error:
-            answer = error
-        except ValueError as error:
-            answer = ValueError(str(error))
-        except Exception as error:
-            answer = _failure("TensorFlow failed", error)
-        pickle.dump(answer, answers)
+def translate(job: Job) -> Translation:
+    """Raises ModelError if TensorFlow fails, or if the result's outputs are not the source's."""
+    check_source(job.source)
+    try:
+        return child.call(run, job, environment=_ENVIRONMENT)
+    except child.ChildFailed as error:
+        raise ModelError([TENSORFLOW_FAILED(f"TensorFlow {error}")]) from None
 
 
 def run(job: Job) -> Translation:
+    """The child's work. None of TensorFlow's own exceptions leaves it."""
+    try:
+        return _translate(job)
+    except (ModelError, OSError):
+        raise
+    except ValueError as error:
+        raise ValueError(str(error)) from None
+    except Exception as error:
+        raise _failure("TensorFlow failed", error) from None
+
+
+def _translate(job: Job) -> Translation:
     notes: list[str] = []
     source = _load(job, notes)
     signatures = {
         key: _sized(inputs, job, is_first=position == 0)
         for position, (key, inputs) in enumerate(source.signatures.items())
     }
-    calls = _calls(job, source, signatures)
     try:
-        content = _convert(source, signatures, job.quantize, calls)
+        model = _convert(source, signatures, job)
     except ModelError:
         # Recurrent layers convert only with a fixed batch.
-        fixed = {key: _sized(inputs, replace(job, batch=1)) for key, inputs in signatures.items()}
         if not any(v.shape[:1] == (-1,) for inputs in signatures.values() for v in inputs.values()):
             raise
-        signatures, calls = fixed, _calls(job, source, fixed)
-        content = _convert(source, signatures, job.quantize, calls)
+        signatures = {key: _sized(each, replace(job, batch=1)) for key, each in signatures.items()}
+        model = _convert(source, signatures, job)
         notes.append("the batch is 1, as TensorFlow cannot convert this model with an open one")
     names = source.output_names()
-    examples = {
-        key: [
-            (inputs, {names.get(n, n): array for n, array in source.call(key, inputs).items()})
-            for inputs in each[:: -(-len(each) // _EXAMPLES)]
-        ]
-        for key, each in calls.items()
-    }
-    return Translation(_in_order(content, signatures, names), examples, notes)
+    _restore_order(model, signatures, names)
+
+    def examples(key: str) -> Iterator[tuple[Tensors, Tensors]]:
+        for inputs in (
+            random_calls(model, key)
+            if job.calibration is None
+            else read_calibration(job.calibration, signatures[key], job.preprocessing)
+        ):
+            yield inputs, {names.get(n, n): array for n, array in source.call(key, inputs).items()}
+
+    differences = check_translation(model, examples, job) if job.check else []
+    return Translation(write_model(model), differences, notes)
 
 
 def _load(job: Job, notes: list[str]) -> Source:
@@ -102,41 +108,16 @@ def _sized(inputs: Inputs, job: Job, *, is_first: bool = False) -> Inputs:
     return sized
 
 
-def _calls(job: Job, source: Source, signatures: dict[str, Inputs]) -> dict[str, list[Tensors]]:
-    if job.calibration is None:
-        return {key: _random_calls(source, key, inputs) for key, inputs in signatures.items()}
-    return {
-        key: read_calibration(job.calibration, inputs, job.preprocessing)
-        for key, inputs in signatures.items()
-    }
-
-
-def _random_calls(source: Source, key: str, inputs: Inputs) -> list[Tensors]:
-    rng = np.random.default_rng(0)
-
-    def draw(value: Value, size: int) -> Array:
-        shape = [(size if axis else 2) if n == -1 else n for axis, n in enumerate(value.shape)]
-        if value.type == "string":
-            return np.full(shape, b"text", object)
-        low = -1 if value.dtype.kind == "f" else 0
-        return np.asarray(rng.uniform(low, low + 2, shape)).astype(value.dtype)
-
-    for size in _TRIAL_SIZES:
-        calls = [{name: draw(value, size) for name, value in inputs.items()} for _ in range(2)]
-        try:
-            source.call(key, calls[0])
-            break
-        except Exception as error:
-            if size == _TRIAL_SIZES[-1]:
-                raise _failure("the source does not run on random inputs", error) from None
-    return calls
-
-
-def _convert(
-    source: Source, signatures: dict[str, Inputs], quantize: str, calls: dict[str, list[Tensors]]
-) -> bytes:
+def _convert(source: Source, signatures: dict[str, Inputs], job: Job) -> Model:
     import tensorflow as tf
 
+    quantize, given = job.quantize, job.calibration
+    keyed = [
+        (key, call)
+        for key, inputs in signatures.items()
+        if given is not None and quantize == "int8"
+        for call in read_calibration(given, inputs, job.preprocessing, _MOST_CALIBRATION_CALLS)
+    ]
     try:
         with tempfile.TemporaryDirectory() as scratch:
             converter = source.converter(signatures, Path(scratch))
@@ -145,18 +126,16 @@ def _convert(
             if quantize == "float16":
                 converter.target_spec.supported_types = [tf.float16]
             if quantize == "int8":
-                keyed = [(key, inputs) for key, each in calls.items() for inputs in each]
                 converter.representative_dataset = lambda: iter(keyed)
                 converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS_INT8]
                 converter.inference_input_type = converter.inference_output_type = tf.int8
-            return bytes(converter.convert())
+            return read_model(bytes(converter.convert()))
     except Exception as error:
         raise _failure("TensorFlow cannot convert the model", error) from None
 
 
-def _in_order(content: bytes, signatures: dict[str, Inputs], names: dict[str, str]) -> bytes:
+def _restore_order(model: Model, signatures: dict[str, Inputs], names: dict[str, str]) -> None:
     """TensorFlow shuffles inputs and outputs. They get the source's order back."""
-    model = read_model(content)
     for signature in model.signatures:
         graph = model.subgraphs[signature.subgraph]
         signature.inputs = {name: signature.inputs[name] for name in signatures[signature.key]}
@@ -164,7 +143,6 @@ def _in_order(content: bytes, signatures: dict[str, Inputs], names: dict[str, st
             signature.outputs = {new: signature.outputs[old] for old, new in names.items()}
         graph.inputs = tuple(signature.inputs.values())
         graph.outputs = tuple(signature.outputs.values())
-    return write_model(model)
 
 
 def _failure(what: str, error: Exception) -> ModelError:
@@ -175,7 +153,3 @@ def _gist(error: Exception) -> str:
     """The start of a message, without terminal colours and the compiler's source locations."""
     text = re.sub(r"\x1b\[\d+m|<unknown>:0: error: loc\(.*?\): ", "", str(error))
     return " ".join(text.split("<unknown>")[0].split())[:_LONGEST_MESSAGE] or type(error).__name__
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,47 @@
+"""Declare the inferred shape where a file declares another, as LiteRT's kernels would."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from litelower_lowering.analysis.entries import analyse
+from litelower_lowering.analysis.validation import OUTPUT_SHAPE
+from litelower_lowering.ir.definition import operators
+from litelower_lowering.rewrite.editing import Change, change_at, copy_model
+from litelower_lowering.rewrite.sizing import Resizes
+from litelower_models.diagnostics import ModelError, brackets
+from litelower_models.graph import Model
+
+
+def repair_declarations(
+    model: Model, resizes: Resizes, refusal: ModelError, changes: list[Change]
+) -> Model:
+    """A copy of a model that met `refusal`. Raises ModelError if it has other faults."""
+    disputes = [error for error in refusal.diagnostics if error.code == OUTPUT_SHAPE.name]
+    if not disputes:
+        raise refusal
+    entries = analyse(_with_open_outputs(model), resizes, resizes).entries.values()
+    if errors := [error for entry in entries for error in entry.errors()]:
+        unrepaired = [replace(error, fix=None) for error in disputes]
+        raise ModelError(dict.fromkeys([*unrepaired, *errors])) from None
+    result = copy_model(model)
+    for step in (step for entry in entries for step in entry.all_steps() if step.op):
+        for value in (v for v in step.outputs if not v.dynamic and not v.resized):
+            tensor = result.subgraphs[step.subgraph].tensors[value.index]
+            is_static = -1 not in (tensor.shape_signature or ())
+            if is_static and (tensor.shape or tensor.has_rank) and tensor.shape != value.shape:
+                shapes = f"{brackets(tensor.shape)} became {brackets(value.shape)}"
+                changes.append(change_at(step, "repair", f"the declared shape {shapes}"))
+                tensor.shape, tensor.shape_signature, tensor.has_rank = value.shape, None, True
+    return result
+
+
+def _with_open_outputs(model: Model) -> Model:
+    """An open declaration is only a hint, so inference runs through the whole model at once."""
+    result = copy_model(model)
+    for graph in result.subgraphs:
+        defined = (node for node in graph.nodes if (node.op, node.is_custom) in operators())
+        for index in (i for node in defined for i in node.outputs if 0 <= i < len(graph.tensors)):
+            tensor = graph.tensors[index]
+            tensor.shape_signature = (-1,) * max(len(tensor.shape), 1)
+    return result
