@@ -7,8 +7,10 @@ import pytest
 
 import litelower
 from litelower.tools.compare import engines
+from litelower.tools.compare.cuts import Cutter
 from litelower.tools.tolerances import difference
 from litelower_lowering.analysis.export import new_value
+from litelower_lowering.backends.numpy import NumpyBackend
 from litelower_models.sample import digit_model
 from support import corpus
 from support.cli import litelower as command
@@ -80,7 +82,7 @@ def test_the_saved_subgraph_shows_the_fault(stock_fault, tmp_path, monkeypatch):
     assert command("compare", "model.tflite", "--save", "model.tflite").exit_code == 2
 
 
-@pytest.mark.parametrize("engine", [name for name in engines.DESCRIPTIONS if name != "numpy"])
+@pytest.mark.parametrize("engine", [name for name in engines.engine_names() if name != "numpy"])
 def test_every_engine_agrees_on_a_sound_model(engine):
     result = litelower.compare(digit_model(), engines=["numpy", engine])
     assert result.agree
@@ -147,6 +149,96 @@ def test_a_float_model_against_its_quantized_twin():
     twin = chain("int8", scale=1 / 127)
     assert 0 < litelower.compare(chain(), twin, tolerance=0.02).outputs[0].relative_rms < 0.02
     assert not litelower.compare(chain(), twin, tolerance=1e-4).agree
+
+
+def halver(kind):
+    """Its quantized forms hold inputs from 0 to 0.1."""
+    b, grid = litelower.Builder(), {"scale": 0.1 / 255, "zero_point": -128}
+    x = b.input([1, 64], "int8", **grid) if kind == "int8" else b.input([1, 64])
+    if kind == "wrapped":
+        b.node("QUANTIZE", [x], [x := b.tensor([1, 64], "int8", **grid)])
+    if kind != "float":
+        b.node("DEQUANTIZE", [x], [x := b.tensor([1, 64])])
+    b.node("MUL", [x, b.constant([0.5])], [b.output([1, 64])], "MulOptions")
+    return b.build()
+
+
+@pytest.mark.parametrize("kind", ["int8", "wrapped"])
+def test_random_inputs_fit_both_models_in_either_order(kind, tmp_path):
+    models = halver("float"), halver(kind)
+    one, other = (litelower.compare(*each, tolerance=0.01) for each in (models, models[::-1]))
+    assert (one.agree, other.agree, one.notes, other.notes) == (True, True, [], [])
+    assert one.outputs[0].relative_rms == other.outputs[0].relative_rms > 0
+    np.save(path := tmp_path / "x.npy", np.float32([[0.05, 0.5] * 32]))
+    assert "clips 50.0% of the input" in litelower.compare(*models, files=[path]).notes[0]
+
+
+def test_boxes_do_not_hide_scores_that_round_to_zero(tmp_path):
+    for name in ("float", "int8"):
+        b = litelower.Builder()
+        b.node("MUL", [b.input([1, 64, 4]), b.constant([640.0])], [boxes := b.tensor([1, 64, 4])])
+        b.node("LOGISTIC", [b.input([1, 64, 3])], [scores := b.tensor([1, 64, 3])])
+        b.node(
+            "CONCATENATION",
+            [boxes, scores],
+            [y := b.tensor([1, 64, 7])],
+            "ConcatenationOptions",
+            axis=2,
+        )
+        if name == "int8":
+            b.node("QUANTIZE", [y], [y := b.tensor([1, 64, 7], "int8", scale=5.1)])
+        b.graph.outputs = (y,)
+        (tmp_path / f"{name}.tflite").write_bytes(b.build())
+    done = command(
+        "compare", tmp_path / "float.tflite", tmp_path / "int8.tflite", "--tolerance=0.1"
+    )
+    assert done.exit_code == 1
+    assert "one number throughout in [:, :, 4:7]" in " ".join(done.stdout.split())
+
+
+@pytest.mark.parametrize("type", ["int8", "uint8", "int16"])
+def test_a_fault_of_litert_on_plain_integers_is_not_blamed_on_us(type):
+    b = litelower.Builder()  # its MEAN reads a missing scale as 0
+    x, y = b.input([1, 3, 4, 2, 2], type), b.output([1, 3, 1, 2, 2], type)
+    b.node("MEAN", [x, b.constant([2])], [y], "ReducerOptions", keep_dims=True)
+    place = litelower.compare(b.build()).divergence
+    assert (place.blamed, place.referee) == ("litert", "float arithmetic")
+
+
+@corpus.each_model(["coral_mobilenet_v1_025_128_uint8"])
+def test_agreeing_only_node_by_node_is_explained(name):
+    done = command("compare", corpus.path(name), "--between", "numpy,litert")
+    said = " ".join(done.stdout.split())
+    assert done.exit_code == 0
+    assert "Measure its accuracy on the engine that you ship" in said
+    assert "They agree node by node, but their outputs are" in said
+
+
+@corpus.each_model(["support_ssd_mobilenet_v1_uint8_postprocess"])
+def test_a_detector_is_judged_before_suppression(name):
+    result = litelower.compare(corpus.path(name), engines=["litert-builtin", "litert"])
+    assert (result.agree, result.by_node, len(result.outputs)) == (True, True, 4)
+    assert result.notes[0].startswith("Before suppression")
+
+
+@corpus.each_model(["microwakeword_vad_streaming_int8"])
+def test_cuts_of_a_model_with_initialised_variables_run(name):
+    graph = litelower.load(corpus.path(name), ["numpy"]).executor.plan.entries[0]
+    cutter = Cutter(graph, [litelower.random_inputs(graph)], "litert-reference")
+    cuts = [cutter.cut([step]) for step in cutter.steps if step.name == "READ_VARIABLE"]
+    assert cuts
+    for cut in cuts:
+        theirs, ours = (engines.run_engine(e, cut.model, cut.calls) for e in engines.EXACT)
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_back_end_instance_is_an_engine():
+    class Mine(NumpyBackend):
+        name = "mine"
+
+    result = litelower.compare(chain(), engines=[Mine(), "litert"])
+    assert (result.agree, result.engines, result.notes) == (True, ("mine", "litert"), [])
+    assert litelower.regress(chain(), backends=[Mine()], samples=9).backends == ("mine",)
 
 
 def test_flat_outputs_are_pointed_out():

@@ -50,13 +50,13 @@ def compare(
     format: options.FormatOption = options.Format.text,
 ) -> None:
     """Find the first node where two back ends or models differ."""
+    import litelower.tools.compare
     from litelower.cli.output import progress, remark, show, show_json
     from litelower.render.comparison import comparison_text
-    from litelower.tools import compare as comparison
 
     models = [model] if other is None else [model, other]
     with progress("comparing") as update:
-        result = comparison.compare(
+        result = litelower.tools.compare.compare(
             model,
             other,
             engines=options.parse_backends(between),

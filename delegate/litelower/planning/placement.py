@@ -7,15 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from litelower.planning import policy
-from litelower.planning.registry import BUILT_IN, Backends, make_backends
+from litelower.planning.registry import Backends, make_backends
 from litelower_lowering.backends.base import BACKEND_LIMIT, Backend, Refusal
 from litelower_lowering.backends.host import ForeignBackend, HostBackend, is_trusted
 from litelower_lowering.backends.numpy import NumpyBackend
 from litelower_lowering.ir.steps import Step
 
 Status = Literal["delegated", "folded", "unsupported", "dynamic", "invalid"]
-
-BACKEND_NAMES = BUILT_IN
 
 
 @dataclass(eq=False)

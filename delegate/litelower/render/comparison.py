@@ -10,14 +10,15 @@ from rich.text import Text
 from litelower.render.terminal import heading, indented, table
 from litelower.render.words import shortened, spans
 from litelower.tools.compare import Comparison, Divergence
-from litelower.tools.compare.engines import DESCRIPTIONS
+from litelower.tools.compare.engines import description
+from litelower.tools.compare.search import FLOAT_ARITHMETIC
 from litelower.tools.tolerances import Difference
 from litelower_models.diagnostics import printable
 
 
 def comparison_text(result: Comparison, titles: Sequence[str]) -> Iterator[RenderableType]:
     """`titles` names the one model, or both."""
-    first, second = (f"{engine} ({DESCRIPTIONS[engine]})" for engine in result.engines)
+    first, second = (f"{engine} ({description(engine)})" for engine in result.engines)
     names = [(printable(title), "bold") for title in titles]
     if len(names) == 1:
         yield Text.assemble(names[0], f"  {first} against {second}")
@@ -31,9 +32,14 @@ def comparison_text(result: Comparison, titles: Sequence[str]) -> Iterator[Rende
         yield from _divergence(result.divergence, len(titles) == 1)
     if result.notes:
         yield Text("".join(f"\n{printable(note)}" for note in result.notes))
-    yield (
-        Text("\nThey agree.", "bold green") if result.agree else Text("\nThey differ.", "bold red")
-    )
+    if result.by_node:
+        worst = max(gap.error for gap in result.outputs)
+        verdict = f"They agree node by node, but their outputs are {worst:.2g} apart."
+        yield Text(f"\n{verdict}", "bold yellow")
+    elif result.agree:
+        yield Text("\nThey agree.", "bold green")
+    else:
+        yield Text("\nThey differ.", "bold red")
 
 
 def _differences(subject: str, found: Sequence[Difference]) -> RenderableType:
@@ -44,7 +50,7 @@ def _differences(subject: str, found: Sequence[Difference]) -> RenderableType:
             f"{gap.largest:.3g}",
             "-" if gap.steps is None else str(gap.steps),
             f"{gap.unequal:.1%}",
-            gap.mismatch or "",
+            gap.remark,
         ]
         for gap in found
     )
@@ -64,11 +70,9 @@ def _divergence(place: Divergence, is_one_model: bool) -> Iterator[RenderableTyp
         ops = ", ".join(printable(step.name) for step in place.cut.steps[:8])
         lines.append(f"It takes nodes {spans(place.nodes)} together ({ops}); fewer of them agree.")
     if place.blamed and place.referee:
-        culprit, referee = (
-            DESCRIPTIONS[place.blamed],
-            DESCRIPTIONS.get(place.referee, place.referee),
-        )
-        lines.append(f"At fault: {culprit}. The other side matches {referee}.")
+        is_engine = place.referee != FLOAT_ARITHMETIC
+        referee = description(place.referee) if is_engine else place.referee
+        lines.append(f"At fault: {description(place.blamed)}. The other side matches {referee}.")
     yield from (indented(Text(line)) for line in lines)
     if place.differences:
         yield from ("", indented(_differences("tensor", place.differences)))

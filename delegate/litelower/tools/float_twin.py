@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
+from litelower.tools.media.encoding import to_real
+from litelower_lowering.ir.definition import QUANTIZED
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ops.common.contraction import real_weights
-from litelower_lowering.ops.quant.fixed_point import dequantize
 from litelower_models.format import storage
 from litelower_models.graph import Model
 
@@ -24,16 +25,17 @@ def is_dynamic_range(step: Step) -> bool:
 def float_twin(model: Model, steps: Iterable[Step]) -> Model:
     """`model` with each quantized tensor of `steps` as float32. It shares all else with `model`.
 
+    Integers of a quantized type that have no scale stand for themselves.
     The twin is ill-formed if another node needs such a tensor as it was, or if one of `steps` has
     no float form, as QUANTIZE has none.
     """
     subgraphs = [replace(graph, tensors=list(graph.tensors)) for graph in model.subgraphs]
     for step in steps:
-        for value in (v for v in (*step.operands, *step.outputs) if v.quant):
+        for value in (v for v in (*step.operands, *step.outputs) if v.quant or v.type in QUANTIZED):
             twin = replace(value.tensor, type="float32", quantization=None, sparsity=None)
             if value.is_constant and value.tensor.data is not None:
                 stored, is_weight = value.array, is_dynamic_range(step)
-                real = real_weights(value, stored) if is_weight else dequantize(stored, value)
+                real = real_weights(value, stored) if is_weight else to_real(stored, value)
                 twin.data = storage.encode(real, "float32")
             subgraphs[value.subgraph].tensors[value.index] = twin
     return replace(model, subgraphs=subgraphs, source=None)

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from litelower.planning.plan import InputShapes, Plan, input_names, resolve_shapes
+from litelower.planning.registry import name_of
 from litelower.runtime.random_inputs import random_inputs
 from litelower.tools.compare.cuts import Cut, Cutter
+from litelower.tools.compare.detectors import before_suppression, suppression_nodes
 from litelower.tools.compare.engines import (
-    DESCRIPTIONS,
+    Engine,
     EngineError,
     backends_of,
+    engine_names,
     run_engine,
 )
-from litelower.tools.compare.files import compare_files
+from litelower.tools.compare.files import clipped_inputs, compare_files, shared_random_inputs
 from litelower.tools.compare.result import Comparison, Divergence
-from litelower.tools.compare.search import Judge, first_lone_node, smallest_group
+from litelower.tools.compare.search import EnginePair, first_lone_node, smallest_group
+from litelower.tools.media.encoding import to_real
 from litelower.tools.media.finding import find_files
 from litelower.tools.media.samples import Calls, Preprocessing, Samples
-from litelower.tools.tolerances import LARGEST_TOLERANCE, differences, is_quantized
+from litelower.tools.tolerances import LARGEST_TOLERANCE, Difference, differences, is_quantized
 from litelower_lowering.analysis.export import export_steps
 from litelower_models.format.metadata import read_metadata
 from litelower_models.format.reader import ModelSource, read_model
@@ -34,7 +39,7 @@ def compare(
     model: ModelSource,
     other: ModelSource | None = None,
     *,
-    engines: Sequence[str] | None = None,
+    engines: Sequence[Engine] | None = None,
     files: Iterable[str | os.PathLike[str]] = (),
     preprocessing: Preprocessing | None = None,
     seed: int = 0,
@@ -49,31 +54,36 @@ def compare(
     run on "litelower" unless it names one or two. `tolerance` bounds each output's relative RMS
     error in place of the rules for its type. Raises ModelError for an ill-formed model.
     """
-    judge = Judge(_two_engines(engines, other is not None), num_threads, tolerance)
+    pair = EnginePair(_two_engines(engines, other is not None), num_threads, tolerance)
     plan = _plan(model, input_shapes)
-    calls = _calls(plan, files, preprocessing or Preprocessing(), seed)
     plans = (plan, plan if other is None else _plan(other, input_shapes))
+    calls = _read_calls(plan, files, preprocessing or Preprocessing())
+    seeds = range(seed, seed + _RANDOM_CALLS)
     try:
         if other is None:
-            result = _compare_engines(plan, calls, judge, progress)
+            calls = calls or [random_inputs(plan.entries[0], each) for each in seeds]
+            result = _compare_engines(plan, calls, pair, progress)
         else:
-            result = compare_files(*plans, calls, judge)
+            calls = [list(map(to_real, call, plan.entries[0].inputs)) for call in calls]
+            calls = calls or [shared_random_inputs(*plans, each) for each in seeds]
+            result = compare_files(*plans, calls, pair)
+            result = replace(result, notes=[*result.notes, *clipped_inputs(*plans, calls)])
     except EngineError as error:
-        result = Comparison(judge.engines, False, (), notes=[f"A model cannot be run: {error}"])
-    notes = [*result.notes, *filter(None, map(_coverage, plans, judge.engines))]
+        result = Comparison(pair.names, False, (), notes=[f"A model cannot be run: {error}"])
+    notes = [*result.notes, *filter(None, map(_coverage, plans, pair.engines))]
     if result.agree and result.outputs and all(found.is_flat for found in result.outputs):
         notes.append("Each output is one number throughout, which proves little; try a real input.")
     return replace(result, notes=list(dict.fromkeys(notes)))
 
 
-def _two_engines(names: Sequence[str] | None, has_two_models: bool) -> tuple[str, str]:
-    names = names or (["litelower"] if has_two_models else ["litelower", "litert"])
-    for name in names:
-        if name not in DESCRIPTIONS:
-            raise ValueError(f"unknown engine {name!r}; choose from {', '.join(DESCRIPTIONS)}")
-    if len(names) > 2 or (not has_two_models and len(set(names)) != 2):
+def _two_engines(engines: Sequence[Engine] | None, has_two_models: bool) -> tuple[Engine, Engine]:
+    engines = engines or (["litelower"] if has_two_models else ["litelower", "litert"])
+    for name in engines:
+        if isinstance(name, str) and name not in engine_names():
+            raise ValueError(f"unknown engine {name!r}; choose from {', '.join(engine_names())}")
+    if len(engines) > 2 or (not has_two_models and len(set(map(name_of, engines))) != 2):
         raise ValueError("name two different engines, such as jit,litert, or give two models")
-    return names[0], names[-1]
+    return engines[0], engines[-1]
 
 
 def _plan(model: ModelSource, input_shapes: InputShapes | None) -> Plan:
@@ -84,12 +94,12 @@ def _plan(model: ModelSource, input_shapes: InputShapes | None) -> Plan:
     return plan
 
 
-def _calls(
-    plan: Plan, paths: Iterable[str | os.PathLike[str]], preprocessing: Preprocessing, seed: int
+def _read_calls(
+    plan: Plan, paths: Iterable[str | os.PathLike[str]], preprocessing: Preprocessing
 ) -> Calls:
     graph = plan.entries[0]
     if not (found := find_files(paths)).files:
-        return [random_inputs(graph, seed + call) for call in range(_RANDOM_CALLS)]
+        return []
     names = {index: name for name, index in input_names(plan.model).items()}
     inputs = {names.get(v.index, f"input{i}"): v for i, v in enumerate(graph.inputs)}
     samples = Samples(found, inputs, read_metadata(plan.model), preprocessing, graph)
@@ -102,55 +112,85 @@ def _calls(
     return calls
 
 
-def _coverage(plan: Plan, engine: str) -> str | None:
+def _coverage(plan: Plan, engine: Engine) -> str | None:
     """Agreement says nothing about the nodes that a back end left to the host."""
     if (backends := backends_of(engine)) is None:
         return None
     graphs = Plan(plan.model, backends, plan.resizes).graphs.values()
-    taken = [p.backend == engine for g in graphs for p in g.placements if p.status != "folded"]
-    return None if all(taken) else f"{engine} takes {sum(taken)} of the {len(taken)} nodes."
+    name = name_of(engine)
+    taken = [p.backend == name for g in graphs for p in g.placements if p.status != "folded"]
+    return None if all(taken) else f"{name} takes {sum(taken)} of the {len(taken)} nodes."
 
 
 def _compare_engines(
-    plan: Plan, calls: Calls, judge: Judge, progress: Callable[[int, int], None]
+    plan: Plan, calls: Calls, pair: EnginePair, progress: Callable[[int, int], None]
 ) -> Comparison:
-    graph, results, notes = plan.entries[0], {}, []
-    for engine in judge.engines:
+    graph, running, results, notes = plan.entries[0], [], [], []
+    for engine in pair.engines:
         try:
-            results[engine] = run_engine(engine, plan.model, calls, judge.threads)
+            results.append(run_engine(engine, plan.model, calls, pair.threads))
+            running.append(engine)
         except EngineError as error:
-            notes.append(f"{engine} cannot run the model: {error}")
+            notes.append(f"{name_of(engine)} cannot run the model: {error}")
     if not results:
-        return Comparison(judge.engines, False, (), notes=notes)
-    first, second = judge.engines
-    found = [] if notes else differences(results[first], results[second], graph.outputs)
-    if not notes and all(map(judge.is_close, found, graph.outputs)):
-        return Comparison(judge.engines, True, found)
+        return Comparison(pair.names, False, (), notes=notes)
+    found = [] if notes else differences(results[0], results[1], graph.outputs)
+    if not notes and all(map(pair.is_close, found, graph.outputs)):
+        return Comparison(pair.names, True, found)
 
     # Any engine that runs the model will do, as both get the same inputs for each cut.
-    cutter = Cutter(graph, calls, next(iter(results)))
-    is_rounded = is_quantized(cutter.steps) and judge.tolerance is None and not notes
-    cut = first_lone_node(cutter, judge, progress) if is_rounded else None
+    cutter = Cutter(graph, calls, running[0])
+    if not notes and (early := _without_sound_suppression(plan, cutter, pair)):
+        result = _compare_engines(early, calls, pair, progress)
+        note = (
+            f"Before suppression, the boxes and scores are {_worst(result.outputs):.2g} apart, and "
+            "those were judged: a near tie reorders the detections."
+        )
+        return replace(result, outputs=found, notes=[note, *result.notes], by_node=result.agree)
+    is_rounded = is_quantized(cutter.steps) and pair.tolerance is None and not notes
+    cut = first_lone_node(cutter, pair, progress) if is_rounded else None
     if cut is None and is_rounded:
         model = export_steps(cutter.steps, graph.inputs, graph.outputs)
-        whole = Cut(cutter.steps, model, calls, graph.outputs)
-        if judge.agree(whole, *results.values()):
-            note = "Each node agrees by itself, and the network amplifies their rounding."
+        if pair.agree(Cut(cutter.steps, model, calls, graph.outputs), *results):
             agree = not any(each.beyond(LARGEST_TOLERANCE) for each in found)
-            return Comparison(judge.engines, agree, found, notes=[note])
-    cut = cut or smallest_group(cutter, judge)
+            return Comparison(pair.names, agree, found, notes=[_amplified(found)], by_node=agree)
+    cut = cut or smallest_group(cutter, pair)
     if cut is None:
         notes.append(
             "They agree once the nodes are written out afresh, so the cause is in how this file "
             "states them; `litelower convert` writes such a file."
         )
-    place = _divergence(cut, judge) if cut else None
-    return Comparison(judge.engines, False, found, place, notes)
+    place = _divergence(cut, pair) if cut else None
+    return Comparison(pair.names, False, found, place, notes)
 
 
-def _divergence(cut: Cut, judge: Judge) -> Divergence:
-    first, second = (judge.run(engine, cut) for engine in judge.engines)
+def _without_sound_suppression(plan: Plan, cutter: Cutter, pair: EnginePair) -> Plan | None:
+    """Of a detector whose suppression gives both engines the same from the same inputs."""
+    early, late = before_suppression(plan.model), set(suppression_nodes(plan.model))
+    if early.subgraphs[0].outputs == plan.model.subgraphs[0].outputs:
+        return None
+    if pair.diverges(cutter.cut(step for step in cutter.steps if step.index in late)):
+        return None
+    return Plan(early, ["numpy"], plan.resizes)
+
+
+def _worst(found: Sequence[Difference]) -> float:
+    return max((each.error for each in found), default=math.inf)
+
+
+def _amplified(found: Sequence[Difference]) -> str:
+    return (
+        "Each node agrees by itself, so neither engine is at fault. But this model amplifies their "
+        f"rounding to {_worst(found):.0%} of an output on these inputs: expect its scores, and "
+        "its answers in close cases, to change with the runtime and the device. Measure its "
+        "accuracy on the engine that you ship, with real inputs. If it varies too much, keep its "
+        "activations in float or int16."
+    )
+
+
+def _divergence(cut: Cut, pair: EnginePair) -> Divergence:
+    first, second = (pair.run(engine, cut) for engine in pair.engines)
     found = differences(first, second, cut.outputs) if first and second else []
     last, nodes = cut.steps[-1], tuple(step.index for step in cut.steps)
-    blamed, referee = judge.blame(cut) or (None, None)
+    blamed, referee = pair.blame(cut) or (None, None)
     return Divergence(last.index, last.name, last.label, nodes, found, blamed, referee, cut)

@@ -6,14 +6,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from litelower.tools.compare.engines import EngineError, run_engine
+import numpy as np
+
+from litelower.tools.compare.engines import Engine, EngineError, run_engine
 from litelower.tools.float_twin import float_twin
 from litelower.tools.media.encoding import to_real, to_stored
 from litelower.tools.media.samples import Calls
 from litelower_lowering.analysis.export import export_steps
 from litelower_lowering.analysis.walk import Analysis
+from litelower_lowering.ir.boundary import inputs_of, outputs_of
 from litelower_lowering.ir.steps import Graph, Step
 from litelower_lowering.ir.values import Value
+from litelower_models.format.storage import dtype_of
 from litelower_models.graph import Array, Model
 
 
@@ -28,9 +32,11 @@ class Cut:
 class Cutter:
     """Runs the whole graph once on `engine` to learn its tensors. Raises EngineError."""
 
-    def __init__(self, graph: Graph, calls: Calls, engine: str) -> None:
+    def __init__(self, graph: Graph, calls: Calls, engine: Engine) -> None:
         self.graph, self._count = graph, len(calls)
-        self.steps = [step for step in graph.steps if step.verdict != "folded"]
+        # An initialiser counts as folded, but a model of its own has to run it.
+        self._initialisers = [step for step in graph.steps if step.name == "CALL_ONCE"]
+        self.steps = [s for s in graph.steps if s.verdict != "folded" or s in self._initialisers]
         self._writers = {value: step for step in self.steps for value in step.outputs}
         self._readers = defaultdict(list)
         for step in self.steps:
@@ -54,25 +60,30 @@ class Cutter:
                 if writer and writer not in members and (value.dynamic or _is_handle(value)):
                     members.add(writer)
                     pending.append(writer)
+        members.update(self._initialisers if any(step.state for step in members) else ())
         steps = sorted(members, key=lambda step: step.index)
-        read = dict.fromkeys(value for step in steps for value in step.operands)
-        inputs = [v for v in read if v in self.tensors and self._writers.get(v) not in members]
+        inputs = [v for v in inputs_of(steps, self.tensors) if v in self.tensors]
         outputs = [
             value
-            for step in steps
-            for value in step.outputs
-            if value in self.tensors
-            and (value in self.graph.outputs or not members.issuperset(self._readers[value]))
+            for value in outputs_of(steps, self.tensors)
+            if value in self.graph.outputs or not members.issuperset(self._readers[value])
         ]
         calls = [[self.tensors[value][call] for value in inputs] for call in range(self._count)]
         return Cut(steps, export_steps(steps, inputs, outputs), calls, outputs)
 
 
 def run_in_floats(cut: Cut) -> Calls | None:
-    """What LiteRT's float kernels give on the dequantized tensors, in the cut's output types."""
+    """What LiteRT's float kernels give on the dequantized tensors, in the cut's output types.
+
+    None if the cut has no float form, or is in floats already.
+    """
     graph = Analysis(cut.model).entry(0)
     model = float_twin(cut.model, graph.steps)
-    calls = [list(map(to_real, call, graph.inputs)) for call in cut.calls]
+    tensors = model.subgraphs[0].tensors
+    if all(tensors[value.index] is value.tensor for value in graph.values.values()):
+        return None
+    types = [dtype_of(tensors[value.index].type) for value in graph.inputs]
+    calls = [list(map(np.asarray, map(to_real, call, graph.inputs), types)) for call in cut.calls]
     try:
         results = run_engine("litert-reference", model, calls)
     except EngineError:  # as for QUANTIZE, which has no float form

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from litelower.loading import load
-from litelower.planning.placement import BACKEND_NAMES
+from litelower.planning.registry import backend_names
 from litelower.tools.media.samples import Calls
+from litelower_lowering.backends.base import Backend
 from litelower_lowering.litert.stock import LITERT_ERRORS, Kernels, run_calls
 from litelower_models.format.writer import write_model
 from litelower_models.graph import Model
@@ -16,37 +17,42 @@ _STOCK_PATHS: dict[str, Kernels] = {
     "litert-builtin": "builtin",
     "litert-reference": "reference",
 }
-DESCRIPTIONS = {
+_DESCRIPTIONS = {
     "litelower": "litelower's default plan",
-    **{name: f"litelower's {name} back end" for name in BACKEND_NAMES},
     "litert": "stock LiteRT with XNNPACK",
     "litert-builtin": "stock LiteRT without XNNPACK",
     "litert-reference": "stock LiteRT's reference kernels",
 }
 EXACT = ("litert-reference", "numpy")
 
+Engine = str | Backend
+
 
 class EngineError(Exception):
     """An engine cannot load or run a model."""
 
 
-def backends_of(engine: str) -> Sequence[str] | None:
-    return [engine] if engine in BACKEND_NAMES else None
+def engine_names() -> list[str]:
+    return [*_DESCRIPTIONS, *backend_names()]
 
 
-def is_stock(engine: str) -> bool:
-    return engine in _STOCK_PATHS
+def description(name: str) -> str:
+    return _DESCRIPTIONS.get(name, f"litelower's {name} back end")
+
+
+def backends_of(engine: Engine) -> Sequence[Engine] | None:
+    return None if isinstance(engine, str) and engine in _DESCRIPTIONS else [engine]
 
 
 def run_engine(
-    engine: str, model: Model, calls: Calls, threads: int = 1, *, unfused: bool = False
+    engine: Engine, model: Model, calls: Calls, threads: int = 1, *, unfused: bool = False
 ) -> Calls:
     """The outputs of each call, from the initial state. The inputs' shapes resize the model.
 
     `unfused` makes stock LiteRT keep every tensor, so that XNNPACK merges no nodes.
     """
     try:
-        if is_stock(engine):
+        if isinstance(engine, str) and engine in _STOCK_PATHS:
             content = write_model(model) if model.source is None else model.source.tobytes()
             return run_calls(content, calls, _STOCK_PATHS[engine], threads, unfused=unfused)
         run = load(model, backends_of(engine), [array.shape for array in calls[0]], threads)

@@ -2,39 +2,93 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from litelower.planning.plan import Plan
+from litelower.runtime.random_inputs import random_inputs
 from litelower.tools.compare.cuts import Cutter
 from litelower.tools.compare.engines import run_engine
 from litelower.tools.compare.result import Comparison, Divergence
-from litelower.tools.compare.search import Judge
+from litelower.tools.compare.search import EnginePair
 from litelower.tools.media.encoding import to_real, to_stored
 from litelower.tools.media.samples import Calls
 from litelower.tools.tolerances import FLOAT_TOLERANCE, Difference, difference
+from litelower_lowering.ir.steps import Graph
 from litelower_lowering.ir.values import Value
 from litelower_models.diagnostics import brackets
+from litelower_models.format.storage import integer_range
+from litelower_models.graph import Array
 
 
-def compare_files(first: Plan, second: Plan, calls: Calls, judge: Judge) -> Comparison:
-    """The second model gets the same real numbers as the first, in its own input types."""
-    graphs = first.entries[0], second.entries[0]
-    inputs, outputs = _paired(first, second, "inputs"), _paired(first, second, "outputs")
-    for a, b in inputs:
+def shared_random_inputs(first: Plan, second: Plan, seed: int) -> list[Array]:
+    """Real numbers for the first model's inputs that both models can hold, in either order."""
+    drawn: dict[Value, Array] = {}
+    limits: dict[Value, tuple[float, float]] = {}
+    for graph in (first.entries[0], second.entries[0]):
+        held, rng = tuple(_as_held(v, graph) for v in graph.inputs), np.random.default_rng(seed)
+        arrays = random_inputs(replace(graph, inputs=held), seed)
+        for value, form, array in zip(graph.inputs, held, arrays, strict=True):
+            drawn[value], limits[value] = to_real(array, form), _real_range(form)
+            if form.quant:  # real data lies between the steps
+                drawn[value] = drawn[value] + form.quant.scale * rng.uniform(-0.5, 0.5, form.shape)
+    shared = {}
+    for a, b in _paired_inputs(first, second):
+        narrow, wide = sorted((a, b), key=lambda value: limits[value][1] - limits[value][0])
+        is_clipped = limits[wide] != limits[narrow] and math.isfinite(limits[wide][0])
+        shared[a] = np.asarray(drawn[narrow].clip(*limits[wide]) if is_clipped else drawn[narrow])
+    return [shared[value] for value in first.entries[0].inputs]
+
+
+def _as_held(value: Value, graph: Graph) -> Value:
+    """A quantized model with a float interface quantizes its input at once."""
+    readers = [step for step in graph.steps if value in step.operands]
+    is_wrapped = value.dtype.kind == "f" and [step.name for step in readers] == ["QUANTIZE"]
+    return readers[0].output if is_wrapped else value
+
+
+def _real_range(value: Value) -> tuple[float, float]:
+    if value.dtype.kind not in "iu":
+        return -math.inf, math.inf
+    low, high = integer_range(value.type)
+    scale, zero_point = (value.quant.scale, value.quant.zero_point) if value.quant else (1, 0)
+    return scale * (low - zero_point), scale * (high - zero_point)
+
+
+def clipped_inputs(first: Plan, second: Plan, real_calls: Calls) -> Iterator[str]:
+    """A note for each of the second model's inputs that cannot hold the numbers given."""
+    for a, b in _paired_inputs(first, second):
+        held, position = _as_held(b, second.entries[0]), first.entries[0].inputs.index(a)
+        if held.quant and a.size:
+            low, high = _real_range(held)
+            real = np.stack([call[position] for call in real_calls])
+            if share := (np.abs(real - real.clip(low, high)) > held.quant.scale).mean():
+                yield (
+                    f'The second model clips {share:.1%} of the input "{b.tensor.name}" to its '
+                    f"range, {low:.3g} to {high:.3g}; check the preprocessing and the calibration."
+                )
+
+
+def _paired_inputs(first: Plan, second: Plan) -> list[tuple[Value, Value]]:
+    for a, b in (inputs := _paired(first, second, "inputs")):
         if a.shape != b.shape:
             shapes = f"{brackets(a.shape)} in one model and {brackets(b.shape)} in the other"
             raise ValueError(f'the input "{a.tensor.name}" is {shapes}; try --input-shape')
-    others = []
-    for call in calls:
-        given = dict(zip(graphs[0].inputs, call, strict=True))
-        fed = {
-            b: given[a] if _stored_alike(a, b) else to_stored(to_real(given[a], a), b)
-            for a, b in inputs
-        }
-        others.append([fed[value] for value in graphs[1].inputs])
-    ours = run_engine(judge.engines[0], first.model, calls, judge.threads)
-    theirs = run_engine(judge.engines[1], second.model, others, judge.threads)
+    return inputs
+
+
+def compare_files(first: Plan, second: Plan, real_calls: Calls, pair: EnginePair) -> Comparison:
+    """Both models get the same real numbers, each in its own input types."""
+    graphs, outputs = (first.entries[0], second.entries[0]), _paired(first, second, "outputs")
+    positions = {b: graphs[0].inputs.index(a) for a, b in _paired_inputs(first, second)}
+    calls = [list(map(to_stored, call, graphs[0].inputs)) for call in real_calls]
+    others = [[to_stored(call[positions[b]], b) for b in graphs[1].inputs] for call in real_calls]
+    ours = run_engine(pair.engines[0], first.model, calls, pair.threads)
+    theirs = run_engine(pair.engines[1], second.model, others, pair.threads)
     found = [
         difference(
             a.tensor.name,
@@ -47,13 +101,13 @@ def compare_files(first: Plan, second: Plan, calls: Calls, judge: Judge) -> Comp
     ]
 
     def is_close(gap: Difference, a: Value, b: Value) -> bool:
-        return judge.is_close(gap, a if a.quant else b, FLOAT_TOLERANCE)
+        return pair.is_close(gap, a if a.quant else b, FLOAT_TOLERANCE)
 
-    if all(is_close(gap, *pair) for gap, pair in zip(found, outputs, strict=True)):
-        return Comparison(judge.engines, True, found)
+    if all(is_close(gap, *both) for gap, both in zip(found, outputs, strict=True)):
+        return Comparison(pair.names, True, found)
     left, right = (
-        Cutter(graphs[0], calls, judge.engines[0]),
-        Cutter(graphs[1], others, judge.engines[1]),
+        Cutter(graphs[0], calls, pair.engines[0]),
+        Cutter(graphs[1], others, pair.engines[1]),
     )
     twins = _twins(left, right) | {b: a for a, b in outputs}
     for step in right.steps:
@@ -65,13 +119,9 @@ def compare_files(first: Plan, second: Plan, calls: Calls, judge: Judge) -> Comp
                     place = Divergence(
                         step.index, step.name, step.label, (step.index,), [gap], None, None, cut
                     )
-                    return Comparison(judge.engines, False, found, place)
+                    return Comparison(pair.names, False, found, place)
     note = "No node differs once all tensors are exposed; compare the engines on each file alone."
-    return Comparison(judge.engines, False, found, notes=[note])
-
-
-def _stored_alike(a: Value, b: Value) -> bool:
-    return a.type == b.type and (a.quant.same_as(b.quant) if a.quant else b.quant is None)
+    return Comparison(pair.names, False, found, notes=[note])
 
 
 def _paired(first: Plan, second: Plan, role: str) -> list[tuple[Value, Value]]:

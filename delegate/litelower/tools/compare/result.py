@@ -47,6 +47,7 @@ class Comparison:
     outputs: Sequence[Difference]
     divergence: Divergence | None = None
     notes: Sequence[str] = ()
+    by_node: bool = False  # they agree node by node, though their outputs are further apart
 
     def as_dict(self) -> dict[str, Any]:
         """What `--format json` writes."""
@@ -58,6 +59,7 @@ class Comparison:
             "format_version": FORMAT_VERSION,
             "engines": self.engines,
             "agree": self.agree,
+            "by_node": self.by_node,
             "outputs": list(map(asdict, self.outputs)),
             "divergence": place,
             "notes": self.notes,

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from litelower.planning.registry import name_of
 from litelower.tools.compare.cuts import Cut, Cutter, run_in_floats
-from litelower.tools.compare.engines import EXACT, EngineError, run_engine
+from litelower.tools.compare.engines import EXACT, Engine, EngineError, run_engine
 from litelower.tools.float_twin import is_dynamic_range
 from litelower.tools.media.samples import Calls
 from litelower.tools.tolerances import (
@@ -28,16 +29,22 @@ FLOAT_ARITHMETIC = "float arithmetic"  # the referee that is no engine
 
 
 @dataclass(frozen=True)
-class Judge:
-    engines: tuple[str, str]
+class EnginePair:
+    """The two sides of a comparison, and the rules by which they agree."""
+
+    engines: tuple[Engine, Engine]
     threads: int
     tolerance: float | None  # the user's own bound on relative RMS
+
+    @property
+    def names(self) -> tuple[str, str]:
+        return name_of(self.engines[0]), name_of(self.engines[1])
 
     def is_close(self, found: Difference, value: Value, least: float = 0) -> bool:
         if self.tolerance is not None:
             return not found.beyond(self.tolerance)
         # Each engine that is not exact may be one step from the exact result.
-        most_steps = max(1, sum(engine not in EXACT for engine in self.engines))
+        most_steps = max(1, sum(name not in EXACT for name in self.names))
         if found.steps is not None and found.steps <= most_steps:
             return True
         if value.dtype.kind in "fc" or value.quant:
@@ -45,7 +52,7 @@ class Judge:
         # Indices and masks flip at near ties, and by any amount.
         return found.unequal <= max(least, FLOAT_TOLERANCE)
 
-    def run(self, engine: str, cut: Cut, *, unfused: bool = False) -> Calls | None:
+    def run(self, engine: Engine, cut: Cut, *, unfused: bool = False) -> Calls | None:
         with suppress(EngineError):
             return run_engine(engine, cut.model, cut.calls, self.threads, unfused=unfused)
         return None
@@ -93,9 +100,9 @@ class Judge:
 
     def blame(self, cut: Cut) -> tuple[str, str] | None:
         """The engine that an exact third one contradicts, and that third one."""
-        results = {engine: self.run(engine, cut) for engine in self.engines}
-        # Every path of LiteRT may share one misreading of a quantized node.
-        if len(cut.steps) == 1 and is_quantized(cut.steps) and (real := run_in_floats(cut)):
+        results = {name_of(engine): self.run(engine, cut) for engine in self.engines}
+        # Every path of LiteRT may share one misreading of a node with integers.
+        if len(cut.steps) == 1 and (real := run_in_floats(cut)):
             wrong = [e for e, found in results.items() if not _is_near(cut, found, real)]
             if len(wrong) == 1:
                 return wrong[0], FLOAT_ARITHMETIC
@@ -108,26 +115,28 @@ class Judge:
 
 def _is_near(cut: Cut, found: Calls | None, expected: Calls) -> bool:
     return found is not None and all(
-        gap.relative_rms <= QUANTIZED_TOLERANCE for gap in differences(found, expected, cut.outputs)
+        gap.relative_rms <= QUANTIZED_TOLERANCE
+        or (gap.largest if value.dtype.kind in "iu" and not value.quant else gap.steps) == 1
+        for gap, value in zip(differences(found, expected, cut.outputs), cut.outputs, strict=True)
     )
 
 
 def first_lone_node(
-    cutter: Cutter, judge: Judge, progress: Callable[[int, int], None]
+    cutter: Cutter, pair: EnginePair, progress: Callable[[int, int], None]
 ) -> Cut | None:
     """The first node that diverges by itself, given the same inputs on both engines."""
     for done, step in enumerate(cutter.steps):
         progress(done, len(cutter.steps))
-        if judge.diverges(cut := cutter.cut([step])):
+        if pair.diverges(cut := cutter.cut([step])):
             return cut
     return None
 
 
-def smallest_group(cutter: Cutter, judge: Judge) -> Cut | None:
+def smallest_group(cutter: Cutter, pair: EnginePair) -> Cut | None:
     """Bisect for the first node that makes the graph diverge, then drop all that it can spare."""
 
     def diverges(steps: Sequence[Step]) -> bool:
-        return judge.diverges(cutter.cut(steps))
+        return pair.diverges(cutter.cut(steps))
 
     steps = cutter.steps
     if not diverges(steps):
