@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module
 
 from litelower.planning.partitioner import find_successors, schedule
 from litelower.planning.plan import Plan
@@ -81,13 +83,28 @@ def _identity(model: Model, finding: StockFinding) -> Hashable:
     return finding.subgraph, node.outputs or (node.op, node.inputs)
 
 
+@cache
+def _is_since_2_5() -> bool:
+    """That LiteRT's XNNPACK takes casts between floats, and skips the body of its attention."""
+    return tuple(map(int, import_module("ai_edge_litert").__version__.split(".")[:2])) >= (2, 5)
+
+
 def _predict(model: Model) -> StockReport:
     steps: dict[tuple[int, int], Step] = {}
     for graph in Plan(model, [], has_own_host=False).graphs:
         for step in graph.steps:
             if (place := (step.subgraph, step.index)) not in steps or step.verdict == "invalid":
                 steps[place] = step
-    subgraphs = [_Subgraph(model, index, steps) for index in range(len(model.subgraphs))]
+    unplanned = {
+        node.options.fields.get("decomposition_subgraph_index")
+        for graph in model.subgraphs
+        for node in graph.nodes
+        if node.options and node.options.fields.get("name") == _ATTENTION and _is_since_2_5()
+    }
+    planned = (
+        index for index in range(len(model.subgraphs)) if index not in unplanned or not index
+    )
+    subgraphs = [_Subgraph(model, index, steps) for index in planned]
     return StockReport(
         nodes=sum(len(graph.nodes) for graph in model.subgraphs),
         partitions=sum(subgraph.count_partitions() for subgraph in subgraphs),
@@ -198,6 +215,8 @@ class _Subgraph:
             declared = value.tensor.quantization
             if value.quant and not value.is_constant and declared and declared.axis:
                 return f"XNNPACK needs the quantized dimension 0 on {value}, not {declared.axis}"
+        if spec.op == "CAST" and _is_since_2_5():
+            return next(rules.typed(spec, rules.FLOAT, spec.input(), *spec.outputs), None)
         if spec.op not in _ACCESSES:
             return rules.declined(spec)
         content = spec.outputs[0] if spec.op == "READ_VARIABLE" else spec.input(1)

@@ -20,9 +20,9 @@ XNNPACK_LIMIT = Code(
 
 # Yields a reason for each limit that the node breaks. Only the first is ever asked for, so later
 # checks trust earlier ones.
-Rule = Callable[[Spec], Iterator[str]]
+Constraint = Callable[[Spec], Iterator[str]]
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, Constraint] = {}
 CUSTOM = frozenset({"Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D"})
 HIGHEST_RANK = 6
 MOST_CONCATENATED = 5
@@ -46,8 +46,8 @@ def declined(spec: Spec) -> str | None:
     return next(RULES[spec.op](spec), None)
 
 
-def _rule(*ops: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def _rule(*ops: str) -> Callable[[Constraint], Constraint]:
+    def register(rule: Constraint) -> Constraint:
         RULES.update(dict.fromkeys(ops, rule))
         return rule
 
