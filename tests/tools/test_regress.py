@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import litelower
-from litelower.tools.regress.changes import list_changes
+from litelower.tools.regress.mutations import list_mutations
 from litelower_lowering.ops.reduction import Reduce
 from litelower_models.format.reader import read_model
 from support import corpus
@@ -69,7 +69,7 @@ def test_inputs_are_scaled_to_a_clamp_that_they_would_saturate():
 def test_a_change_touches_one_node():
     model = read_model(small_model())
     nodes, tensors = list(model.subgraphs[0].nodes), list(model.subgraphs[0].tensors)
-    for change in list_changes(model, 0):
+    for change in list_mutations(model, 0):
         graph = change.apply(model).subgraphs[0]
         assert [i for i, node in enumerate(graph.nodes) if node is not nodes[i]] == [change.node]
         assert graph.tensors[: len(tensors)] == tensors == model.subgraphs[0].tensors

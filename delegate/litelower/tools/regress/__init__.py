@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import random
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from litelower.planning.placement import Placer
-from litelower.tools.regress.changes import Change, list_changes
+from litelower.planning.registry import Backends, make_backends
 from litelower.tools.regress.judge import GOOD_OUTCOMES, Outcome, plan_for_judging
+from litelower.tools.regress.mutations import Mutation, list_mutations
 from litelower.tools.regress.sources import Models, find_models
 from litelower.tools.regress.worker import judge_all
 from litelower_models.diagnostics import printable
@@ -86,7 +86,7 @@ def regress(
     *,
     samples: int | None = None,
     seed: int = 0,
-    backends: Sequence[str] | None = None,
+    backends: Backends | None = None,
     save: str | os.PathLike[str] | None = None,
     timeout: float = 60,
     progress: Callable[[int, int], None] | None = None,
@@ -98,28 +98,29 @@ def regress(
     """
     if (samples is not None and samples < 1) or not timeout > 0:
         raise ValueError("samples and timeout must be positive")
-    names, sources = tuple(Placer(backends).backends), find_models(models)[0]
+    chosen, sources = make_backends(backends), find_models(models)[0]
     if save is not None:
         Path(save).mkdir(parents=True, exist_ok=True)
     possible = {}
     for name, source in sources.items():
         plan_for_judging(model := read_model(source, mapped=True)).raise_for_errors()
-        possible[name] = len(list_changes(model, seed))
+        possible[name] = len(list_mutations(model, seed))
     shares, variants = _share(samples, possible), list[Variant]()
     for name, source in sources.items():
         model = read_model(source)
-        changes = list_changes(model, seed)
-        numbers = sorted(random.Random(seed).sample(range(len(changes)), shares[name]))
-        verdicts = judge_all(model, [changes[number] for number in numbers], names, seed, timeout)
-        for number, verdict in zip(numbers, verdicts, strict=True):
-            change, saved = changes[number], None
-            if save is not None and verdict.outcome not in GOOD_OUTCOMES:
-                saved = _save(Path(save), name, f"seed{seed}-{number}", change, model)
-            where = (name, change.subgraph, change.node, change.replacement.op)
-            variants.append(Variant(*where, change.kind, change.description, *verdict, saved))
+        mutations = list_mutations(model, seed)
+        numbers = sorted(random.Random(seed).sample(range(len(mutations)), shares[name]))
+        sampled = [mutations[number] for number in numbers]
+        judgements = judge_all(model, sampled, list(chosen.values()), seed, timeout)
+        for number, judgement in zip(numbers, judgements, strict=True):
+            mutation, saved = mutations[number], None
+            if save is not None and judgement.outcome not in GOOD_OUTCOMES:
+                saved = _save(Path(save), name, f"seed{seed}-{number}", mutation, model)
+            where = (name, mutation.subgraph, mutation.node, mutation.replacement.op)
+            variants.append(Variant(*where, mutation.kind, mutation.description, *judgement, saved))
             if progress:
                 progress(len(variants), sum(shares.values()))
-    return Regression(tuple(variants), sum(possible.values()), seed, names)
+    return Regression(tuple(variants), sum(possible.values()), seed, tuple(chosen))
 
 
 def _share(samples: int | None, possible: dict[str, int]) -> dict[str, int]:
@@ -131,8 +132,8 @@ def _share(samples: int | None, possible: dict[str, int]) -> dict[str, int]:
     return shares
 
 
-def _save(folder: Path, name: str, label: str, change: Change, model: Model) -> str:
+def _save(folder: Path, name: str, label: str, mutation: Mutation, model: Model) -> str:
     stem = name.removesuffix(".tflite").replace("/", "_")
-    path = folder / f"{stem}-node{change.subgraph}.{change.node}-{label}.tflite"
-    write_atomically(path, write_model(change.apply(model)))
+    path = folder / f"{stem}-node{mutation.subgraph}.{mutation.node}-{label}.tflite"
+    write_atomically(path, write_model(mutation.apply(model)))
     return str(path)

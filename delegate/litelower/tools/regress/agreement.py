@@ -10,6 +10,7 @@ import numpy as np
 from litelower.loading import load
 from litelower.runtime.random_inputs import random_inputs
 from litelower.tools.float_twin import float_twin, is_dynamic_range
+from litelower.tools.media.samples import Calls
 from litelower.tools.tolerances import (
     DYNAMIC_RANGE_TOLERANCE,
     FLOAT_TOLERANCE,
@@ -20,6 +21,7 @@ from litelower.tools.tolerances import (
     differences,
     is_quantized,
 )
+from litelower_lowering.backends.base import Backend
 from litelower_lowering.ir.steps import Graph
 from litelower_models.graph import Array, Model
 
@@ -27,41 +29,39 @@ REFERENCE = "numpy"
 
 _CALLS = 2  # for a model with state, whose second call shows what the first one stored
 
-_Calls = Sequence[Sequence[Array]]
-
 
 @dataclass(frozen=True)
-class Trial:
+class ReferenceRun:
     """A model with seeded inputs, and the outputs of each call on the reference back end."""
 
     model: Model
     graph: Graph
     inputs: Sequence[Array]
-    calls: _Calls
+    calls: Calls
 
     @classmethod
-    def run(cls, model: Model, seed: int) -> Trial:
+    def run(cls, model: Model, seed: int) -> ReferenceRun:
         function = load(model, [REFERENCE])
         graph = function.executor.plan.entries[0]
         inputs = random_inputs(graph, seed)
         calls = [function(*inputs) for _ in range(_CALLS if graph.state else 1)]
         return cls(model, graph, inputs, calls)
 
-    def has_outputs_of(self, other: Trial) -> bool:
+    def has_outputs_of(self, other: ReferenceRun) -> bool:
         calls = zip(self.calls, other.calls, strict=False)
         pairs = (pair for call in calls for pair in zip(*call, strict=True))
         return all(np.array_equal(a, b, equal_nan=a.dtype.kind in "fc") for a, b in pairs)
 
-    def disagreement(self, backend: str) -> str | None:
+    def disagreement(self, backend: Backend) -> str | None:
         """What `backend` gives that is beyond tolerance, if anything."""
-        trial = self._unsaturated()
-        calls = trial._repeat(self.model, backend)
-        for position, apart in enumerate(self._apart(trial.calls, calls)):
-            if apart.unequal and (problem := trial._problem(backend, position, apart, calls)):
+        run = self._unsaturated()
+        calls = run._repeat(self.model, backend)
+        for position, apart in enumerate(self._apart(run.calls, calls)):
+            if apart.unequal and (problem := run._problem(backend, position, apart, calls)):
                 return f"output {position} {problem}"
         return None
 
-    def _unsaturated(self) -> Trial:
+    def _unsaturated(self) -> ReferenceRun:
         """With smaller inputs, if these drive a float node's results far beyond its clamp.
 
         Nearly every output would be a bound of the clamp, and would show nothing of the sums.
@@ -77,10 +77,12 @@ class Trial:
         if not 0 < 2 * kept < peak:
             return self
         factor = np.float32(2 * kept / peak)
-        trial = replace(self, inputs=[x * factor if x.dtype == "f4" else x for x in self.inputs])
-        return replace(trial, calls=trial._repeat(self.model))
+        run = replace(self, inputs=[x * factor if x.dtype == "f4" else x for x in self.inputs])
+        return replace(run, calls=run._repeat(self.model))
 
-    def _problem(self, backend: str, position: int, apart: Difference, calls: _Calls) -> str | None:
+    def _problem(
+        self, backend: Backend, position: int, apart: Difference, calls: Calls
+    ) -> str | None:
         if apart.mismatch:
             return f"differs: {apart.mismatch}"
         running = [step for step in self.graph.all_steps() if step.verdict != "folded"]
@@ -96,15 +98,15 @@ class Trial:
         problem = self._float_problem(position, apart)
         if problem is None or not any(map(is_dynamic_range, running)):
             return problem
-        if backend == "xnnpack":
+        if backend.name == "xnnpack":
             return _beyond(apart, DYNAMIC_RANGE_TOLERANCE)
         return self._dynamic_range_problem(position, calls)
 
-    def _repeat(self, model: Model, *backends: str) -> _Calls:
+    def _repeat(self, model: Model, *backends: str | Backend) -> Calls:
         function = load(model, [*backends, REFERENCE])
         return [function(*self.inputs) for _ in self.calls]
 
-    def _apart(self, first: _Calls, second: _Calls) -> list[Difference]:
+    def _apart(self, first: Calls, second: Calls) -> list[Difference]:
         return differences(first, second, self.graph.outputs)
 
     def _float_problem(self, position: int, apart: Difference) -> str | None:
@@ -114,7 +116,7 @@ class Trial:
             return None
         return f"is {apart.largest:.3g} away, on a scale of {scale:.3g}"
 
-    def _dynamic_range_problem(self, position: int, calls: _Calls) -> str | None:
+    def _dynamic_range_problem(self, position: int, calls: Calls) -> str | None:
         """The error against float arithmetic may be twice that of the established paths."""
         exact = self._repeat(float_twin(self.model, self.graph.steps))
         error, *yardsticks = (

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from litelower.planning.placement import Placer
 from litelower.planning.plan import Plan
-from litelower.tools.regress.agreement import REFERENCE, Trial
-from litelower.tools.regress.changes import Change
+from litelower.planning.registry import Backends, make_backends
+from litelower.tools.regress.agreement import REFERENCE, ReferenceRun
+from litelower.tools.regress.mutations import Mutation
 from litelower_lowering.analysis.export import export_steps
-from litelower_lowering.backends.base import Refusal
+from litelower_lowering.backends.base import Backend, Refusal
 from litelower_lowering.ir.steps import Step
 from litelower_models.diagnostics import Diagnostic, ModelError
 from litelower_models.format.reader import read_model
@@ -30,7 +30,7 @@ GOOD_OUTCOMES: tuple[Outcome, ...] = ("ignored", "rejected", "different")
 _MOST_GROWTH_BYTES = 2**24  # a valid node that has grown by more than this is not run
 
 
-class Verdict(NamedTuple):
+class Judgement(NamedTuple):
     outcome: Outcome
     detail: str = ""
 
@@ -38,7 +38,7 @@ class Verdict(NamedTuple):
 class _Original(NamedTuple):
     is_cut: bool  # False for a node that cannot run alone, such as one that uses a variable
     content: bytes | None
-    trial: Trial | None  # None where it cannot run here at all
+    reference: ReferenceRun | None  # None where it cannot run here at all
 
 
 def plan_for_judging(model: Model) -> Plan:
@@ -47,75 +47,78 @@ def plan_for_judging(model: Model) -> Plan:
 
 
 class Judge:
-    def __init__(self, model: Model, backends: Sequence[str] | None, seed: int) -> None:
+    def __init__(self, model: Model, backends: Backends, seed: int) -> None:
         self._model, self._seed = model, seed
-        self._plan, self._placer = plan_for_judging(model), Placer(backends)
+        self._plan, self._backends = plan_for_judging(model), list(make_backends(backends).values())
         self._original = lru_cache(1)(self._run_original)
         self._whole = lru_cache(1)(lambda: self._attempt(model))
 
-    def judge(self, change: Change) -> Verdict:
-        variant = change.apply(self._model)
+    def judge(self, mutation: Mutation) -> Judgement:
+        variant = mutation.apply(self._model)
         try:
             plan = plan_for_judging(variant)
             if errors := plan.errors():
-                return self._rejection(plan, change, errors)
-            return self._run(plan, change)
+                return self._rejection(plan, mutation, errors)
+            return self._run(plan, mutation)
         except ModelError as error:  # a limit of the whole model, or a check at run time
-            return Verdict("rejected", _summary(error.diagnostics[0]))
+            return Judgement("rejected", _summary(error.diagnostics[0]))
 
-    def _rejection(self, plan: Plan, change: Change, errors: Sequence[Diagnostic]) -> Verdict:
+    def _rejection(self, plan: Plan, mutation: Mutation, errors: Sequence[Diagnostic]) -> Judgement:
         """Only a loop or shared state can carry a fault back to an earlier node."""
-        entry = plan.entries.get(change.subgraph)
+        entry = plan.entries.get(mutation.subgraph)
         is_early = entry is not None and all(
-            error.subgraph == change.subgraph
+            error.subgraph == mutation.subgraph
             and error.node is not None
-            and error.node < change.node
+            and error.node < mutation.node
             and not entry.steps[error.node].state
             for error in errors
         )
-        return Verdict("misplaced" if is_early else "rejected", _summary(errors[0]))
+        return Judgement("misplaced" if is_early else "rejected", _summary(errors[0]))
 
-    def _run(self, plan: Plan, change: Change) -> Verdict:
-        step, before = (_find(each, change.subgraph, change.node) for each in (plan, self._plan))
-        original = self._original(change.subgraph, change.node)
-        if step is None or before is None or original.trial is None:
-            return Verdict("different", "valid; it cannot be run here, nor can the original")
+    def _run(self, plan: Plan, mutation: Mutation) -> Judgement:
+        step, before = (
+            _find(each, mutation.subgraph, mutation.node) for each in (plan, self._plan)
+        )
+        original = self._original(mutation.subgraph, mutation.node)
+        if step is None or before is None or original.reference is None:
+            return Judgement("different", "valid; it cannot be run here, nor can the original")
         takers = self._takers(step)
         if _bytes_touched(step) > 2 * _bytes_touched(before) + _MOST_GROWTH_BYTES:
-            return Verdict("different", "valid; too large to be worth running")
+            return Judgement("different", "valid; too large to be worth running")
         model = plan.model
         if original.is_cut:
             if (content := _cut_out(step)) == original.content and step.op == before.op is not None:
-                return Verdict("ignored")
+                return Judgement("ignored")
             model = read_model(content)
-        trial = Trial.run(model, self._seed)
-        for backend in takers if original.is_cut and not step.bodies else self._placer.backends:
-            if backend != REFERENCE and (problem := _compare(trial, backend)):
-                return Verdict("disagreement", f"{backend} against numpy: {problem}")
-        return Verdict("ignored" if trial.has_outputs_of(original.trial) else "different")
+        reference = ReferenceRun.run(model, self._seed)
+        is_alone = original.is_cut and not step.bodies
+        for backend in takers if is_alone else self._backends:
+            if backend.name != REFERENCE and (problem := _compare(reference, backend)):
+                return Judgement("disagreement", f"{backend.name} against numpy: {problem}")
+        return Judgement("ignored" if reference.has_outputs_of(original.reference) else "different")
 
-    def _takers(self, step: Step) -> list[str]:
-        backends = self._placer.backends.items() if step.verdict == "ready" else ()
-        return [name for name, each in backends if not isinstance(each.lower(step), Refusal)]
+    def _takers(self, step: Step) -> list[Backend]:
+        backends = self._backends if step.verdict == "ready" else ()
+        return [each for each in backends if not isinstance(each.lower(step), Refusal)]
 
     def _run_original(self, subgraph: int, node: int) -> _Original:
         step = _find(self._plan, subgraph, node)
         if step is not None and _stands_alone(step):
             content = _cut_out(step)
-            if trial := self._attempt(read_model(content)):
-                return _Original(True, content, trial)
+            if reference := self._attempt(read_model(content)):
+                return _Original(True, content, reference)
         return _Original(False, None, self._whole())
 
-    def _attempt(self, model: Model) -> Trial | None:
+    def _attempt(self, model: Model) -> ReferenceRun | None:
         try:
-            return Trial.run(model, self._seed)
+            return ReferenceRun.run(model, self._seed)
         except ModelError:
             return None
 
 
-def _compare(trial: Trial, backend: str) -> str | None:
+def _compare(reference: ReferenceRun, backend: Backend) -> str | None:
     try:
-        return trial.disagreement(backend)
+        return reference.disagreement(backend)
     except ModelError as error:
         return f"it is refused with {_summary(error.diagnostics[0])}"
 

@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from litelower.planning.plan import Plan
+from litelower.planning.registry import Backends
 from litelower.tools.regress.baseline import fingerprints
 from litelower.tools.regress.baseline.matching import changed_nodes
 from litelower.tools.regress.baseline.records import (
@@ -74,7 +75,7 @@ def check_baseline(
     models: Models,
     baseline: str | os.PathLike[str],
     *,
-    backends: Sequence[str] | None = None,
+    backends: Backends | None = None,
     update: bool = False,
 ) -> BaselineCheck:
     """Compare `models` with the file `baseline`, or record them there on `update`.

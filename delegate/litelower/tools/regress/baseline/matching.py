@@ -97,7 +97,7 @@ def _align(old: _Nodes, new: _Nodes) -> Iterator[tuple[bool, list[str], list[str
     a, b = ([(str(node), node.gives) for node in each.values()] for each in (old, new))
     before, after, i, j = list(old), list(new), 0, 0
 
-    def is_in_step(skip: tuple[int, int]) -> bool:
+    def is_in_step(skip: tuple[int, ...]) -> bool:
         x, y = i + skip[0], j + skip[1]
         return a[x : x + _NODES_IN_STEP] == b[y : y + _NODES_IN_STEP]
 

@@ -32,7 +32,7 @@ _Corruptions = Iterator[tuple[str, Any]]  # each value with the kind of its corr
 
 
 @dataclass(frozen=True, eq=False)
-class Change:
+class Mutation:
     subgraph: int
     node: int
     kind: str  # such as "zero", "off by one" or "missing table"
@@ -51,16 +51,16 @@ class Change:
         return replace(model, subgraphs=subgraphs, source=None)
 
 
-def list_changes(model: Model, seed: int) -> list[Change]:
+def list_mutations(model: Model, seed: int) -> list[Mutation]:
     """In the order of the nodes. The seed picks the tables and the elements of vectors."""
-    rng, changes = random.Random(seed), []
+    rng, mutations = random.Random(seed), []
     for subgraph, graph in enumerate(model.subgraphs):
         for index, node in enumerate(graph.nodes):
             of_options = _custom_options if node.is_custom else _builtin_options
-            changes += [Change(subgraph, index, *each) for each in of_options(node, rng)]
+            mutations += [Mutation(subgraph, index, *each) for each in of_options(node, rng)]
             of_operands = _shape_operands(node, graph.tensors, rng)
-            changes += [Change(subgraph, index, *each) for each in of_operands]
-    return changes
+            mutations += [Mutation(subgraph, index, *each) for each in of_operands]
+    return mutations
 
 
 def _corruptions(value: Any, rng: random.Random) -> _Corruptions:
