@@ -25,8 +25,8 @@ BACKEND_LIMIT = Code(
     "as it compiles, the node is placed again, which the loaded model's report shows.",
 )
 
-# Seconds for each node or fused group of nodes, which are given as (subgraph, index).
-NodeTimes = dict[tuple[tuple[int, int], ...], float]
+NodeKey = tuple[int, int]  # subgraph and index
+NodeTimes = dict[tuple[NodeKey, ...], float]  # seconds for each node or fused group
 
 
 @dataclass(frozen=True)

@@ -13,15 +13,13 @@ from litelower.planning.registry import Backends
 from litelower.runtime.executor import Executor
 from litelower.runtime.random_inputs import random_inputs
 from litelower.runtime.trial import settle_default_order
-from litelower_lowering.backends.base import NodeTimes
+from litelower_lowering.backends.base import NodeKey, NodeTimes
 from litelower_lowering.execution.tape import Task, record
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ops.common.contraction import count_operations
 from litelower_lowering.runtime import Runner
 from litelower_models.format.reader import ModelSource, read_model
 from litelower_models.graph import Array
-
-NodeKey = tuple[int, int]  # subgraph and index
 
 _MOST_RUNS = 200
 
@@ -30,7 +28,7 @@ _MOST_RUNS = 200
 class ProfileEntry:
     """One node, or several that were fused and so have no times of their own."""
 
-    nodes: tuple[NodeKey, ...]
+    nodes: tuple[NodeKey, ...]  # subgraph and index
     ops: tuple[str, ...]
     backend: str
     seconds: float
