@@ -12,7 +12,7 @@ import numpy as np
 from litelower.planning.plan import InputShapes, Plan, resolve_shapes
 from litelower.planning.registry import Backends, backend_names, listed, name_of
 from litelower.runtime.random_inputs import random_inputs
-from litelower.tools.bench.footprint import DEFAULT, STOCK, Contender, Footprint, measure
+from litelower.tools.bench.footprint import DEFAULT, STOCK, Engine, Footprint, measure
 from litelower.tools.bench.timing import race
 from litelower_models.format.reader import ModelSource, read_model
 from litelower_models.format.writer import write_model
@@ -53,7 +53,7 @@ def bench(
     source = os.fspath(model) if isinstance(model, str | os.PathLike) else write_model(parsed)
     choices = [DEFAULT, *backend_names()] if backends is None else listed(backends)
     by_name = {name_of(choice): choice for choice in (*choices, STOCK)}
-    engines = [Contender(choice, num_threads, precision) for choice in by_name.values()]
+    engines = [Engine(choice, num_threads, precision) for choice in by_name.values()]
     # Every engine's child starts in the same way, so that their figures compare.
     inherit = any(engine.needs_this_process for engine in engines)
     loads: dict[str, tuple[Footprint | str, Footprint | str]] = {}
@@ -68,7 +68,7 @@ def bench(
     calls = {engine.name: engine.open(source, inputs) for engine in working}
     samples = race(calls, seconds, settle=num_threads > 1)
 
-    def summarise(engine: Contender) -> Measurement:
+    def summarise(engine: Engine) -> Measurement:
         cold, warm = loads[engine.name]
         if isinstance(cold, str) or isinstance(warm, str):
             return Measurement(engine.name, str(cold if isinstance(cold, str) else warm))

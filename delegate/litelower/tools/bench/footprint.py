@@ -20,7 +20,7 @@ STOCK, DEFAULT = "litert", "default"
 
 
 @dataclass(frozen=True)
-class Contender:
+class Engine:
     """Stock LiteRT, the default plan, or one back end with NumPy for what it refuses."""
 
     choice: str | Backend
@@ -66,7 +66,7 @@ class Footprint:
 
 
 def measure(
-    engine: Contender,
+    engine: Engine,
     model: str | bytes,
     inputs: Sequence[Array],
     cache: str | None = None,
@@ -84,7 +84,7 @@ def measure(
         return " ".join(str(error).split())
 
 
-def _measure_here(engine: Contender, model: str | bytes, inputs: Sequence[Array]) -> Footprint:
+def _measure_here(engine: Engine, model: str | bytes, inputs: Sequence[Array]) -> Footprint:
     # Imports are no part of a load.
     import litelower.interpreter  # noqa: F401
     import litelower_lowering.backends.jit.runtime.program
