@@ -62,8 +62,6 @@ def fused_groups(name, graph, calls):
     steps = [step for step in graph.steps if step.verdict != "folded" or step.name == "CALL_ONCE"]
     model = export_steps(steps, graph.inputs, graph.outputs)
     graph = Analysis(model).entry(0)
-    for step in (step for step in graph.steps if step.name == "CALL_ONCE"):
-        step.verdict = "ready"  # LiteRT must run it for the variables to have values
     cutter = Cutter(graph, calls, "litert" if name == ONLY_IN_XNNPACK else "litert-reference")
     entries = profile(write_model(model), BACKENDS, num_threads=1, seconds=0)
     groups = [[i for subgraph, i in e.nodes if not subgraph] for e in entries if e.backend == "jit"]

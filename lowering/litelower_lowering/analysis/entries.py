@@ -30,12 +30,11 @@ def analyse(
 
     for _ in range(_MOST_GUESSES):
         analysis = once()
-        accesses: list[tuple[Access, Step]] = [
-            (op, step)
+        accesses = [
+            (step.op, step)
             for graph in analysis.entries.values()
             for step in graph.all_steps()
-            for op in [step.op]
-            if isinstance(op, Access)
+            if isinstance(step.op, Access)
         ]
         if any(op.variable is None for op, _ in accesses):
             break  # a handle that is chosen at run time may name any variable

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
+from litelower_lowering.ir.definition import Op
 from litelower_lowering.ir.values import Value
 from litelower_models.graph import Shape
 
@@ -25,7 +26,7 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class Access:
+class Access(Op):
     """What analysis needs to know of a node that reads or writes a variable."""
 
     variable: Variable | None  # None where the handle is chosen at run time

@@ -54,7 +54,7 @@ class VarHandle(Op):
 
 
 @dataclass(frozen=True)
-class VariableAccess(Access, Op):
+class VariableAccess(Access):
     """Unless the variable `is_initialised`, a read checks `Runtime.is_set`, and a write sets it."""
 
     @classmethod
