@@ -15,7 +15,6 @@ PLANS = {"default": None, "numpy": ["numpy"], "xnnpack": ["xnnpack", "numpy"], "
 UNDEFINED = ("RANGE", "WHILE", "TOPK", "UNIQUE", "NON_MAX", "TFLite_Detection", "QUANTIZE")
 # Whether LiteRT's clamps inside these lose NaN depends on the CPU and on the lane. Ours keep it.
 RECURRENT = ("LSTM", "RNN", "SVDF")
-KNOWN = {("MaxUnpooling2D", "nan"): "jit's pool skips a NaN that comes first in its window"}
 TOLERANCE = 1e-4  # LiteRT's paths count as agreeing within this, and so do we
 
 
@@ -60,8 +59,6 @@ def check(op, case, odd):
 @pytest.mark.parametrize(
     "op", [op for op in sorted(GENERATORS) if not op.startswith(UNDEFINED) and float_cases(op)]
 )
-def test_non_finite_inputs(op, odd, request):
-    if (op, str(odd)) in KNOWN:
-        request.applymarker(pytest.mark.xfail(reason=KNOWN[op, str(odd)], strict=True))
+def test_non_finite_inputs(op, odd):
     for case in float_cases(op):
         check(op, case, odd)

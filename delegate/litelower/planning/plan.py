@@ -10,17 +10,15 @@ from litelower.planning import policy
 from litelower.planning.partitioner import Stage, partition
 from litelower.planning.placement import Placement, Placer
 from litelower.planning.registry import Backends
-from litelower_lowering.analysis.entries import analyse
+from litelower_lowering.analysis.entries import Resizes, analyse
 from litelower_lowering.analysis.memory import check_planned_memory
 from litelower_lowering.backends.base import Refusal
 from litelower_lowering.ir.steps import Graph, Step
 from litelower_models.diagnostics import Code, Diagnostic, ModelError, brackets
-from litelower_models.graph import Model, Shape, Signature
+from litelower_models.graph import Model, Signature
 
 # By input name or position, or one shape for each input.
 InputShapes = Mapping[str, Sequence[int]] | Mapping[int, Sequence[int]] | Sequence[Sequence[int]]
-# By subgraph, then by tensor index.
-Resizes = Mapping[int, Mapping[int, Shape]]
 
 BAD_SIGNATURE = Code(
     "bad-signature",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 
-from litelower.planning.plan import Plan, Resizes
+from litelower.planning.plan import Plan
 from litelower.planning.registry import Backends
 from litelower.planning.report import Report
 from litelower.plugin import c_api
@@ -15,6 +15,7 @@ from litelower.plugin.identity import identify
 from litelower.plugin.kernel import NodeGroup
 from litelower.runtime.executor import Executor
 from litelower.runtime.trial import settle_default_order
+from litelower_lowering.analysis.entries import Resizes
 from litelower_models.format.reader import ModelSource, read_model
 from litelower_models.format.writer import write_model
 from litelower_models.graph import Shape

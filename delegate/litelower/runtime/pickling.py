@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from litelower.planning.plan import Plan, Resizes
+from litelower.planning.plan import Plan
 from litelower.planning.registry import listed
 from litelower.runtime.executor import Executor
 from litelower.runtime.trial import settle_default_order
+from litelower_lowering.analysis.entries import Resizes
 from litelower_lowering.backends.base import Backend
 from litelower_lowering.runtime import Runtime
 from litelower_models.format.reader import read_model

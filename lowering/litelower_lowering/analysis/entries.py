@@ -9,18 +9,17 @@ from litelower_lowering.ir.steps import Graph, Step
 from litelower_lowering.ir.variables import TABLES, Access, Variables
 from litelower_models.graph import Model, Shape
 
+Resizes = Mapping[int, Mapping[int, Shape]]  # input shapes by subgraph, then by tensor index
+
 _MOST_GUESSES = 4
 
 
 def analyse(
     model: Model,
     entries: Iterable[int],
-    resizes: Mapping[int, Mapping[int, Shape]] | None = None,
+    resizes: Resizes | None = None,
 ) -> Analysis:
-    """Fill `Analysis.entries` and `Analysis.initialisers`. Nearly every model takes one round.
-
-    `resizes` holds input shapes by subgraph, then by tensor index.
-    """
+    """Fill `Analysis.entries` and `Analysis.initialisers`. Nearly every model takes one round."""
     indices, variables = sorted(entries), Variables()
 
     def once() -> Analysis:

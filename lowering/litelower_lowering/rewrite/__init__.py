@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from litelower_lowering.analysis.entries import Resizes
 from litelower_lowering.ir.steps import Graph
 from litelower_lowering.ops.control_flow import While
 from litelower_lowering.rewrite.declarations import repair_declarations
@@ -19,7 +20,7 @@ from litelower_lowering.rewrite.repairs import (
     repair_reshape,
     repair_tensors,
 )
-from litelower_lowering.rewrite.sizing import InputSizes, Resizes, ShapeInvariants
+from litelower_lowering.rewrite.sizing import InputSizes, ShapeInvariants
 from litelower_models.diagnostics import ModelError
 from litelower_models.graph import Model
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from litelower_lowering.analysis.entries import analyse
+from litelower_lowering.analysis.entries import Resizes, analyse
 from litelower_lowering.analysis.validation import OUTPUT_SHAPE
 from litelower_lowering.ir.definition import operators
 from litelower_lowering.rewrite.editing import Change, change_at, copy_model
-from litelower_lowering.rewrite.sizing import Resizes
 from litelower_models.diagnostics import ModelError, brackets
 from litelower_models.graph import Model
 

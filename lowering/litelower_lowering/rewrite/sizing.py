@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from litelower_lowering.analysis.entries import analyse
+from litelower_lowering.analysis.entries import Resizes, analyse
 from litelower_lowering.analysis.validation import paired
 from litelower_lowering.analysis.walk import Analysis
 from litelower_lowering.execution.evaluation import static_kernel
@@ -15,8 +15,6 @@ from litelower_lowering.ir.values import Value
 from litelower_lowering.runtime import Runtime
 from litelower_models.diagnostics import ModelError
 from litelower_models.graph import Array, Model, Shape, Tensor
-
-Resizes = Mapping[int, Mapping[int, Shape]]  # by subgraph, then by tensor index
 
 # Sizes to try for an open batch and for other open dimensions, after the declared ones.
 _SAMPLE_SIZES = ((2, 32), (3, 64), (1, 32), (1, 96), (2, 224))

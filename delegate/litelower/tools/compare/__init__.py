@@ -13,7 +13,7 @@ from litelower.runtime.random_inputs import random_inputs
 from litelower.tools.compare.cuts import Cut, Cutter
 from litelower.tools.compare.detectors import before_suppression, suppression_nodes
 from litelower.tools.compare.engines import (
-    Engine,
+    EngineChoice,
     EngineError,
     backends_of,
     engine_names,
@@ -39,7 +39,7 @@ def compare(
     model: ModelSource,
     other: ModelSource | None = None,
     *,
-    engines: Sequence[Engine] | None = None,
+    engines: Sequence[EngineChoice] | None = None,
     files: Iterable[str | os.PathLike[str]] = (),
     preprocessing: Preprocessing | None = None,
     seed: int = 0,
@@ -76,7 +76,9 @@ def compare(
     return replace(result, notes=list(dict.fromkeys(notes)))
 
 
-def _two_engines(engines: Sequence[Engine] | None, has_two_models: bool) -> tuple[Engine, Engine]:
+def _two_engines(
+    engines: Sequence[EngineChoice] | None, has_two_models: bool
+) -> tuple[EngineChoice, EngineChoice]:
     engines = engines or (["litelower"] if has_two_models else ["litelower", "litert"])
     for name in engines:
         if isinstance(name, str) and name not in engine_names():
@@ -112,7 +114,7 @@ def _read_calls(
     return calls
 
 
-def _coverage(plan: Plan, engine: Engine) -> str | None:
+def _coverage(plan: Plan, engine: EngineChoice) -> str | None:
     """Agreement says nothing about the nodes that a back end left to the host."""
     if (backends := backends_of(engine)) is None:
         return None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from litelower.tools.compare.engines import Engine, EngineError, run_engine
+from litelower.tools.compare.engines import EngineChoice, EngineError, run_engine
 from litelower.tools.float_twin import float_twin
 from litelower.tools.media.encoding import to_real, to_stored
 from litelower.tools.media.samples import Calls
@@ -32,7 +32,7 @@ class Cut:
 class Cutter:
     """Runs the whole graph once on `engine` to learn its tensors. Raises EngineError."""
 
-    def __init__(self, graph: Graph, calls: Calls, engine: Engine) -> None:
+    def __init__(self, graph: Graph, calls: Calls, engine: EngineChoice) -> None:
         self.graph, self._count = graph, len(calls)
         # An initialiser counts as folded, but a model of its own has to run it.
         self._initialisers = [step for step in graph.steps if step.name == "CALL_ONCE"]

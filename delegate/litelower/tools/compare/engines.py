@@ -25,7 +25,7 @@ _DESCRIPTIONS = {
 }
 EXACT = ("litert-reference", "numpy")
 
-Engine = str | Backend
+EngineChoice = str | Backend
 
 
 class EngineError(Exception):
@@ -40,12 +40,12 @@ def description(name: str) -> str:
     return _DESCRIPTIONS.get(name, f"litelower's {name} back end")
 
 
-def backends_of(engine: Engine) -> Sequence[Engine] | None:
+def backends_of(engine: EngineChoice) -> Sequence[EngineChoice] | None:
     return None if isinstance(engine, str) and engine in _DESCRIPTIONS else [engine]
 
 
 def run_engine(
-    engine: Engine, model: Model, calls: Calls, threads: int = 1, *, unfused: bool = False
+    engine: EngineChoice, model: Model, calls: Calls, threads: int = 1, *, unfused: bool = False
 ) -> Calls:
     """The outputs of each call, from the initial state. The inputs' shapes resize the model.
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from litelower.planning.registry import name_of
 from litelower.tools.compare.cuts import Cut, Cutter, run_in_floats
-from litelower.tools.compare.engines import EXACT, Engine, EngineError, run_engine
+from litelower.tools.compare.engines import EXACT, EngineChoice, EngineError, run_engine
 from litelower.tools.float_twin import is_dynamic_range
 from litelower.tools.media.samples import Calls
 from litelower.tools.tolerances import (
@@ -32,7 +32,7 @@ FLOAT_ARITHMETIC = "float arithmetic"  # the referee that is no engine
 class EnginePair:
     """The two sides of a comparison, and the rules by which they agree."""
 
-    engines: tuple[Engine, Engine]
+    engines: tuple[EngineChoice, EngineChoice]
     threads: int
     tolerance: float | None  # the user's own bound on relative RMS
 
@@ -52,7 +52,7 @@ class EnginePair:
         # Indices and masks flip at near ties, and by any amount.
         return found.unequal <= max(least, FLOAT_TOLERANCE)
 
-    def run(self, engine: Engine, cut: Cut, *, unfused: bool = False) -> Calls | None:
+    def run(self, engine: EngineChoice, cut: Cut, *, unfused: bool = False) -> Calls | None:
         with suppress(EngineError):
             return run_engine(engine, cut.model, cut.calls, self.threads, unfused=unfused)
         return None

@@ -11,14 +11,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from litelower_lowering.backends.base import NodeKey
 from litelower_lowering.backends.jit.codegen.frame import ROWS, Frame
 from litelower_lowering.backends.jit.codegen.ir import Index
 from litelower_lowering.backends.jit.ir.expressions import Expr
 from litelower_lowering.backends.jit.ir.views import Buffer, View, merge_axes
 from litelower_lowering.backends.jit.targets import Target
 from litelower_models.graph import Array, Shape
-
-NodeKey = tuple[int, int]  # subgraph and node index in the user's file
 
 
 @dataclass(eq=False)

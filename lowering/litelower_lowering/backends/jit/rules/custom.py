@@ -49,9 +49,9 @@ def _max_pool_with_positions(step: Step, op: MaxPoolWithArgmax) -> Emit:
     _require_tiling(op.window, step.input().shape, step.output.shape)
 
     def emit(b: Lowering) -> None:
-        best, found = constant(-math.inf), constant(0, "int32")
-        for position, view in enumerate(_taps(b.view(step.input()), op.window)):
-            value = load(view)
+        best, *others = map(load, _taps(b.view(step.input()), op.window))
+        found = constant(0, "int32")
+        for position, value in enumerate(others, 1):
             found = value.apply("sgt", best).select(found.like(position), found)
             best = best.apply("max", value)
         b.compute(step.output, activated(best, op.activation, step.output))

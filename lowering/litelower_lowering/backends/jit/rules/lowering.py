@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
+from litelower_lowering.backends.base import NodeKey
 from litelower_lowering.backends.jit.ir.expressions import Expr, constant, load, produced
 from litelower_lowering.backends.jit.ir.views import (
     LOWEST,
@@ -15,7 +16,7 @@ from litelower_lowering.backends.jit.ir.views import (
     dense_strides,
     like,
 )
-from litelower_lowering.backends.jit.kernels.base import JitKernel, NodeKey
+from litelower_lowering.backends.jit.kernels.base import JitKernel
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
 from litelower_lowering.backends.jit.kernels.packing import Filter
 from litelower_lowering.backends.jit.kernels.reduction import Reduction

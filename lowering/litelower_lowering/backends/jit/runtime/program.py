@@ -11,8 +11,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from litelower_lowering.backends.base import NodeKey
 from litelower_lowering.backends.jit.ir.views import Buffer
-from litelower_lowering.backends.jit.kernels.base import JitKernel, NodeKey
+from litelower_lowering.backends.jit.kernels.base import JitKernel
 from litelower_lowering.backends.jit.passes.schedule import Schedule
 from litelower_lowering.backends.jit.passes.table import (
     FUNCTIONS,
