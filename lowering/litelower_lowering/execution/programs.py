@@ -49,3 +49,17 @@ class BufferedRunner:
             buffer[...] = array
         self.invoke()
         return self.outputs
+
+    def bound(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Callable[[], object]:
+        """A function like `invoke` that reads and writes these arrays, and keeps them alive.
+
+        They are C-contiguous, with the ports' types and shapes, and any may be an input and an
+        output at once. The function shares this runner's scratch memory, and leaves the contents of
+        its own arrays undefined. A back end that can work in the given memory overrides this.
+        """
+
+        def invoke() -> None:
+            for target, result in zip(outputs, self(*inputs), strict=True):
+                target[...] = result
+
+        return invoke

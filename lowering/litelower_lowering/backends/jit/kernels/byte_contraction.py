@@ -16,9 +16,10 @@ from litelower_lowering.backends.jit.kernels import byte_steps
 from litelower_lowering.backends.jit.kernels.base import balanced, constant_view
 from litelower_lowering.backends.jit.kernels.byte_steps import LANES, VECTORS, WIDTH
 from litelower_lowering.backends.jit.kernels.contraction import ContractionKernel
-from litelower_lowering.backends.jit.kernels.packing import Filter, aligned_zeros
+from litelower_lowering.backends.jit.kernels.packing import Filter
 from litelower_lowering.backends.jit.kernels.tiling import RegisterTile
 from litelower_lowering.backends.jit.targets import Target
+from litelower_lowering.execution.alignment import aligned_zeros
 from litelower_models.graph import Array
 
 _ROWS = {1: 5, 2: 4}  # of a tile, by the quads in a step. Only a step of one quad has flips.

@@ -16,9 +16,8 @@ from litelower_lowering.backends.jit.codegen.frame import ELEMENTS
 from litelower_lowering.backends.jit.codegen.ir import Function, Index, Vec
 from litelower_lowering.backends.jit.ir.views import Buffer, View
 from litelower_lowering.backends.jit.kernels.tiling import RegisterTile
+from litelower_lowering.execution.alignment import ALIGNMENT, aligned_zeros
 from litelower_models.graph import Array
-
-ALIGNMENT = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +69,6 @@ class Layout(NamedTuple):
         nbytes = 4 * self.panel_words
         ahead = part * (nbytes // parts) + step * -(-4 * self.lanes * vectors // parts) + nbytes
         code.prefetch(code.address(panel, ahead))
-
-
-def aligned_zeros(nbytes: int) -> Array:
-    memory = np.zeros(nbytes + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + nbytes]
 
 
 def pack(

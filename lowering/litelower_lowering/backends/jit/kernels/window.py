@@ -26,8 +26,8 @@ from litelower_lowering.backends.jit.kernels.base import (
     floor_power_of_two,
     tile_ranges,
 )
-from litelower_lowering.backends.jit.kernels.packing import aligned_zeros
 from litelower_lowering.backends.jit.targets import Target
+from litelower_lowering.execution.alignment import aligned_zeros
 from litelower_models.graph import Array, Shape
 
 _TAPS_AT_ONCE = 5

@@ -6,7 +6,7 @@ import bisect
 from collections.abc import Mapping
 
 from litelower_lowering.backends.jit.ir.views import Buffer
-from litelower_lowering.backends.jit.kernels.packing import ALIGNMENT
+from litelower_lowering.execution.alignment import ALIGNMENT
 
 
 def plan_arena(lifetimes: Mapping[Buffer, tuple[int, int]]) -> tuple[dict[Buffer, int], int]:

@@ -10,7 +10,6 @@ import numpy as np
 from litelower_lowering.backends.jit.codegen.frame import Frame
 from litelower_lowering.backends.jit.codegen.ir import Function, Module
 from litelower_lowering.backends.jit.ir.views import Buffer
-from litelower_lowering.backends.jit.kernels.packing import aligned_zeros
 from litelower_lowering.backends.jit.kernels.winograd import with_winograd
 from litelower_lowering.backends.jit.passes.arena import plan_arena
 from litelower_lowering.backends.jit.passes.choices import with_choices
@@ -19,6 +18,7 @@ from litelower_lowering.backends.jit.passes.schedule import TABLE, Schedule, nam
 from litelower_lowering.backends.jit.passes.verifier import Verifier
 from litelower_lowering.backends.jit.rules.lowering import Lowered
 from litelower_lowering.backends.jit.targets import Target
+from litelower_lowering.execution.alignment import aligned_zeros
 from litelower_models.graph import Array
 
 

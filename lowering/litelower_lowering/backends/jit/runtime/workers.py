@@ -6,8 +6,8 @@ import os
 import threading
 from collections.abc import Callable
 
-from litelower_lowering.backends.jit.kernels.packing import aligned_zeros
 from litelower_lowering.backends.jit.runtime.native import MAILBOX_BYTES
+from litelower_lowering.execution.alignment import aligned_zeros
 
 MOST_THREADS = 256
 
