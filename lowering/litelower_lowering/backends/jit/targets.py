@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-import platform
 import sys
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+
+from litelower_lowering.backends.jit import processor
 
 
 class Shuffle(NamedTuple):
@@ -68,6 +69,8 @@ class Target:
     measured: bool = False
     cache_bytes: int = 2**19  # of one core's own level 2 cache
     costs: Costs = Costs()
+    # Cores for which it is the best row, by LLVM's names. `compile --cpu` takes these too.
+    cores: tuple[str, ...] = ()
 
     def dot(self, activations: str) -> str | None:
         return dict(self.dots).get(activations)
@@ -101,19 +104,28 @@ TARGETS = (
     Target(
         "avx512-bf16", "x86_64", "x86-64-v4", (*_AVX512, "avx512bf16"), 16, 32,
         (*_AVX512_DOTS, ("bfloat16", "llvm.x86.avx512bf16.dpbf16ps.512")), measured=True,
+        cores=("znver4", "znver5", "cooperlake", "sapphirerapids", "graniterapids"),
     ),
-    Target("avx512-vnni", "x86_64", "x86-64-v4", _AVX512, 16, 32, _AVX512_DOTS, measured=True),
+    Target(
+        "avx512-vnni", "x86_64", "x86-64-v4", _AVX512, 16, 32, _AVX512_DOTS, measured=True,
+        cores=("cascadelake", "icelake-client", "icelake-server", "tigerlake"),
+    ),
     Target(
         "avx2-vnni", "x86_64", "x86-64-v3", (*_AVX2, "avxvnni"), 8, 16,
         (("uint8", "llvm.x86.avx512.vpdpbusd.256"), ("int16", "llvm.x86.avx512.vpdpwssd.256")),
+        cores=("alderlake", "raptorlake", "meteorlake", "arrowlake"),
     ),
     Target(
         "avx2", "x86_64", "x86-64-v3", _AVX2, 8, 16, (("int16", "llvm.x86.avx2.pmadd.wd"),),
-        measured=True,
+        measured=True, cores=("x86-64-v3", "haswell", "skylake", "znver1", "znver2", "znver3"),
     ),
     Target(
         "neon-dot", "aarch64", "generic", ("neon", "dotprod"), 4, 32,
         (("int8", "llvm.aarch64.neon.sdot.v4i32.v16i8"), ("int16", "")),
+        cores=(
+            "cortex-a55", "cortex-a75", "cortex-a76", "cortex-a77", "cortex-a78", "cortex-x1",
+            "neoverse-n1", "apple-m1",
+        ),
     ),
 )  # fmt: skip
 
@@ -130,15 +142,11 @@ def runnable_targets() -> tuple[Target, ...]:
     os.register_at_fork(
         before=lock.__enter__, after_in_parent=lock.__exit__, after_in_child=lock.__exit__
     )
-    architecture = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
-    try:
-        present = binding.get_host_cpu_features()
-    except RuntimeError:
-        return ()
+    architecture, present = processor.architecture(), processor.features()
     return tuple(
         replace(target, cache_bytes=_private_cache_bytes() or target.cache_bytes)
         for target in TARGETS
-        if target.architecture == architecture and all(map(present.get, target.features))
+        if target.architecture == architecture and present.issuperset(target.features)
     )
 
 
