@@ -1,9 +1,11 @@
 """Write the reference pages from the definitions: `python docs/generate.py`."""
 
+from functools import partial
 from pathlib import Path
 
 from litelower.planning.registry import BUILT_IN
 from litelower.tools.catalogue import diagnostic_codes, operator_entries
+from litelower_lowering.targets.catalogue import documented_targets
 
 NOTICE = "<!-- Written by `python docs/generate.py`. Edit the definitions, not this page. -->"
 
@@ -93,7 +95,42 @@ They tell why a back end did not take a node.
 """
 
 
-PAGES = {"operators.md": operators_page, "diagnostics.md": diagnostics_page}
+EFFECTS = {
+    "refused": "left out",
+    "stranded": "stranded",
+    "fails": "the model fails",
+    "wrong": "wrong results",
+}
+
+
+def target_page(target):
+    rows = [
+        [
+            f"`{each.name}`",
+            ", ".join(each.ops) or "all",
+            each.text + (f" Fix: {each.fix}." if each.fix else ""),
+            EFFECTS[each.effect],
+        ]
+        for group in target.constraints
+        for each in group
+    ]
+    return f"""{NOTICE}
+# The target `{target.family}`
+
+{target.about}
+
+`litelower inspect MODEL --target {target.name}` checks these constraints; see [Targets](stock.md).
+A finding's `constraint` is the name of the first one that its node breaks.
+
+{table(["Constraint", "Operators", "What must hold", "Or else"], rows)}
+"""
+
+
+PAGES = {
+    "operators.md": operators_page,
+    "diagnostics.md": diagnostics_page,
+    **{f"target-{t.family}.md": partial(target_page, t) for t in documented_targets()},
+}
 
 if __name__ == "__main__":
     for name, page in PAGES.items():

@@ -37,6 +37,14 @@ def inspect(
     stock: Annotated[
         bool, typer.Option("--stock", help="Tell what stock LiteRT's XNNPACK leaves out, and why.")
     ] = False,
+    target: Annotated[
+        str | None,
+        typer.Option(
+            "--target",
+            metavar="NAME",
+            help="Predict another runtime: xnnpack, gpu, micro or tflite-2.N. Implies --stock.",
+        ),
+    ] = None,
     format: Annotated[
         ReportFormat, typer.Option("--format", help="html is one offline page; dot is Graphviz.")
     ] = ReportFormat.text,
@@ -49,10 +57,10 @@ def inspect(
     from litelower.render.dot import to_dot
     from litelower.render.text import to_text
 
-    if stock:
+    if stock or target is not None:
         if backends is not None or input_shape or format in (ReportFormat.html, ReportFormat.dot):
             fail("--stock is about the file as it is: no --backends, --input-shape, html or dot")
-        _inspect_stock(model, strict, format, output)
+        _inspect_stock(model, "xnnpack" if target is None else target, strict, format, output)
         return
     shapes = parse_input_shapes(input_shape)
     report = reports.inspect(model, parse_backends(backends), shapes, fallback=not strict)
@@ -78,16 +86,23 @@ def inspect(
         fail(f"--strict: no back end takes {count}: {words.node_spans(left)}", FAILED)
 
 
-def _inspect_stock(model: Path, strict: bool, format: ReportFormat, output: Path | None) -> None:
+def _inspect_stock(
+    model: Path, target: str, strict: bool, format: ReportFormat, output: Path | None
+) -> None:
     from dataclasses import asdict
 
     from litelower.cli.output import deliver, json_text, rendered
     from litelower.planning import report
     from litelower.render.stock import render_stock
     from litelower.stock import predict_stock
+    from litelower_lowering.targets.catalogue import find_target
     from litelower_models.diagnostics import ModelError
 
-    prediction = predict_stock(model)
+    try:
+        runtime = find_target(target)
+    except ValueError as error:
+        fail(f"--target: {error}")
+    prediction = predict_stock(model, target=target)
     if format is ReportFormat.json:
         content = json_text({"format_version": report.FORMAT_VERSION, **asdict(prediction)})
     else:
@@ -96,5 +111,5 @@ def _inspect_stock(model: Path, strict: bool, format: ReportFormat, output: Path
     findings = report.inspect(model, ["numpy"]).diagnostics
     if errors := [finding for finding in findings if finding.severity == "error"]:
         raise ModelError(errors)
-    if strict and (prediction.left_out or prediction.warnings):
-        fail("--strict: stock XNNPACK leaves out nodes, or gets them wrong", FAILED)
+    if strict and (prediction.left_out or prediction.warnings or not prediction.loads):
+        fail(f"--strict: the target {runtime.name} leaves out nodes, or gets them wrong", FAILED)

@@ -11,24 +11,23 @@ from rich.text import Text
 from litelower.render.terminal import heading, indented, table
 from litelower.render.words import counted
 from litelower.stock import StockFinding, StockReport
-from litelower_models.diagnostics import brackets
+from litelower_lowering.targets.catalogue import find_target
+from litelower_models.diagnostics import brackets, printable
 
 _MOST_LISTED = 6
 
 
 def render_stock(report: StockReport) -> RenderableType:
-    taken = report.nodes - len(report.left_out)
-    parts: list[RenderableType] = [
-        Text(
-            f"Stock LiteRT's XNNPACK delegate takes {taken:,} of {counted(report.nodes, 'node')}, "
-            f"in {counted(report.partitions, 'partition')}.",
-            "bold",
-        )
-    ]
+    target = find_target(report.target)
+    parts: list[RenderableType] = [Text(target.headline(report), "bold")]
     if report.left_out:
-        parts += [heading("Left to LiteRT's own kernels"), _findings(report.left_out)]
+        parts += [heading(target.left_out_title), _findings(report.left_out)]
     if report.warnings:
-        parts += [heading("Stock LiteRT fails or is wrong"), _findings(report.warnings)]
+        parts += [heading(target.warnings_title), _findings(report.warnings)]
+    for section in target.sections(report):
+        parts.append(heading(section.title))
+        parts += [indented(table(section.headings, section.rows))] if section.rows else []
+        parts += [indented(Text(printable(line))) for line in section.lines]
     if any(finding.convert_cures for finding in (*report.left_out, *report.warnings)):
         left, partitions = report.converted_left_out or 0, report.converted_partitions or 0
         parts.append(

@@ -19,7 +19,8 @@ XNNPACK_HAZARD = Code(
     "result. litelower keeps the node away from it.",
 )
 
-_FAILS = "XNNPACK claims the node and then fails"
+FAILS = "XNNPACK claims the node and then fails"
+REFUSES = "LiteRT refuses the whole file"
 _LAYERS = frozenset(
     {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV", "BATCH_MATMUL"}
 )
@@ -59,7 +60,7 @@ def misreading(spec: Spec) -> str | None:
     """What goes wrong in stock LiteRT itself, with a node as the file has it."""
     target = spec.inputs[1] if spec.op == "RESHAPE" and len(spec.inputs) == 2 else None
     if target is not None and len(spec.option("new_shape", None) or ()) > _MOST_OPTION_DIMENSIONS:
-        return "LiteRT refuses the whole file, as the unused options have over 8 dimensions"
+        return f"{REFUSES}, as the unused options have over 8 dimensions"
     if target is not None and (target.type != "int32" or target.rank != 1) and target.size:
         return f"LiteRT's own kernel ignores the shape {target} and reads the options"
     if spec.op == "BATCH_MATMUL" and spec.input().quant and len(spec.operands) == 2:
@@ -69,24 +70,24 @@ def misreading(spec: Spec) -> str | None:
     for value in spec.operands:
         declared = value.tensor.quantization
         if declared and declared.scales.size and declared.axis >= max(value.rank, 1):
-            return f"LiteRT refuses the whole file, as {value} is scaled along axis {declared.axis}"
+            return f"{REFUSES}, as {value} is scaled along axis {declared.axis}"
     return None
 
 
 def _hazards(spec: Spec, producers: Producers) -> Iterator[str]:
     for value in (*spec.operands, *spec.outputs):
         if value.rank > rules.HIGHEST_RANK:
-            yield f"{_FAILS} on {value}, of rank above {rules.HIGHEST_RANK}"
+            yield f"{FAILS} on {value}, of rank above {rules.HIGHEST_RANK}"
         if not value.size and "POOL" in spec.op.upper():
             yield f"XNNPACK gives a wrong shape when it pools the empty {value}"
         if value.quant and not value.quant.block and value.quant.scales.min() < _SMALLEST_NORMAL:
-            yield f"{_FAILS} on the scale {value.quant.scales.min():g} of {value}"
+            yield f"{FAILS} on the scale {value.quant.scales.min():g} of {value}"
     if spec.op in _LAYERS:
         yield from _layer(spec)
     if spec.op in _MOVES and any(
         is_requantized(value, output) for value in spec.operands for output in spec.outputs
     ):
-        yield f"{_FAILS}, as its input and its output are quantized differently"
+        yield f"{FAILS}, as its input and its output are quantized differently"
     if spec.op in ("MaxPoolingWithArgmax2D", "MaxUnpooling2D") and rules.pool_activation(spec):
         yield f"XNNPACK ignores the activation of {spec.op}"
     if spec.op == "TRANSPOSE" and spec.input(1).type != "int32":
@@ -112,7 +113,7 @@ def _layer(spec: Spec) -> Iterator[str]:
     if data.type in EIGHT_BIT:
         ratio = scale_of(data) * float(quant.scales.max()) / scale_of(spec.outputs[0])
         if np.float32(ratio) >= _LARGEST_REQUANTIZATION:
-            yield f"{_FAILS} on the requantization scale {ratio:g}, which is 256 or more"
+            yield f"{FAILS} on the requantization scale {ratio:g}, which is 256 or more"
 
 
 def _transposes(tensor: int, producers: Producers) -> set[int]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
 from litelower_lowering.analysis.export import Spec
 from litelower_lowering.ir.values import Value
+from litelower_lowering.targets.base import Constraints
 from litelower_models.diagnostics import Code, brackets
 from litelower_models.format import schema
 
@@ -18,11 +19,8 @@ XNNPACK_LIMIT = Code(
     "next back end or the host runs it.",
 )
 
-# Yields a reason for each limit that the node breaks. Only the first is ever asked for, so later
-# checks trust earlier ones.
-Constraint = Callable[[Spec], Iterator[str]]
-
-RULES: dict[str, Constraint] = {}
+CONSTRAINTS = Constraints[Spec]()
+RULES = CONSTRAINTS.ops  # the operators that it has
 CUSTOM = frozenset({"Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D"})
 HIGHEST_RANK = 6
 MOST_CONCATENATED = 5
@@ -39,19 +37,25 @@ _SPARSE_DENSE_LAYER_VERSION = 8
 
 def declined(spec: Spec) -> str | None:
     """Why XNNPACK would leave a well-formed node to LiteRT's own kernels."""
+    breach = CONSTRAINTS.breach(spec)
+    return breach.reason if breach else None
+
+
+_rule = CONSTRAINTS.rule
+
+
+@_rule()
+def _operator(spec: Spec) -> Iterator[str]:
+    """The operator is one of those on this page."""
     if spec.op not in RULES or spec.is_custom != (spec.op in CUSTOM):
-        return f"XNNPACK has no {spec.op}"
-    if spec.op in _SHAPED and not all(output.shape for output in spec.outputs):
-        return f"XNNPACK needs the output of {spec.op} to be declared with its shape"
-    return next(RULES[spec.op](spec), None)
+        yield f"XNNPACK has no {spec.op}"
 
 
-def _rule(*ops: str) -> Callable[[Constraint], Constraint]:
-    def register(rule: Constraint) -> Constraint:
-        RULES.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register
+@_rule(*sorted(_SHAPED))
+def _declared_shape(spec: Spec) -> Iterator[str]:
+    """The output is declared with its shape."""
+    if not all(output.shape for output in spec.outputs):
+        yield f"XNNPACK needs the output of {spec.op} to be declared with its shape"
 
 
 def typed(spec: Spec, types: Collection[str], *values: Value) -> Iterator[str]:
@@ -107,18 +111,21 @@ def is_requantized(source: Value, target: Value) -> bool:
     "RELU_N1_TO_1", "ROUND", "RSQRT", "SIN", "SQRT", "SQUARE",
 )  # fmt: skip
 def _float_unary(spec: Spec) -> Iterator[str]:
+    """Float, not empty, and of rank 6 at most."""
     yield from _data(spec, FLOAT)
     yield from _ranked(spec, spec.input())
 
 
 @_rule("LOGISTIC", "TANH", "ELU")
 def _table_unary(spec: Spec) -> Iterator[str]:
+    """Float or 8-bit (no uint8 ELU), not empty, and of rank 6 at most."""
     yield from _data(spec, (*FLOAT, "int8") if spec.op == "ELU" else DATA)
     yield from _ranked(spec, spec.input())
 
 
 @_rule("LEAKY_RELU")
 def _leaky_relu(spec: Spec) -> Iterator[str]:
+    """Float or 8-bit, with a normal slope. Scales differ by a factor from 1/256 to 128."""
     yield from _table_unary(spec)
     slope = spec.option("alpha")
     if not np.finfo(np.float32).tiny <= abs(slope) < np.inf:
@@ -131,6 +138,7 @@ def _leaky_relu(spec: Spec) -> Iterator[str]:
 
 @_rule("DEQUANTIZE")
 def _dequantize(spec: Spec) -> Iterator[str]:
+    """From 8 bits with one scale to float."""
     yield from typed(spec, EIGHT_BIT, spec.input())
     yield from typed(spec, FLOAT, spec.outputs[0])
     yield from _ranked(spec, spec.input())
@@ -138,6 +146,7 @@ def _dequantize(spec: Spec) -> Iterator[str]:
 
 @_rule("QUANTIZE")
 def _quantize(spec: Spec) -> Iterator[str]:
+    """From float, or within one 8-bit type by a factor from 1/256 to 128."""
     yield from _table_unary(spec)
     data, output = spec.input(), spec.outputs[0]
     if data.type in EIGHT_BIT:
@@ -149,6 +158,8 @@ def _quantize(spec: Spec) -> Iterator[str]:
 
 @_rule("ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "PRELU", "SQUARED_DIFFERENCE")
 def _binary(spec: Spec) -> Iterator[str]:
+    """Float, or 8-bit for ADD, SUB and MUL with scales near the output's. The activation only
+    clamps. PRELU's slope is constant."""
     left, right, output = spec.input(), spec.input(1), spec.outputs[0]
     yield from typed(spec, DATA if spec.op in ("ADD", "SUB", "MUL") else FLOAT, left, right, output)
     yield from _ranked(spec, left, right)
@@ -195,6 +206,7 @@ def _layer(spec: Spec, narrow: Collection[str]) -> Iterator[str]:
 
 @_rule("CONV_2D", "DEPTHWISE_CONV_2D")
 def _convolution(spec: Spec) -> Iterator[str]:
+    """A constant filter and bias, types that go together, and an activation that only clamps."""
     yield from _layer(spec, ("int8",) if spec.op == "CONV_2D" else ())
     yield from _ranked(spec, spec.input())
     if layer_operands(spec)[2] is None:
@@ -206,6 +218,8 @@ def _convolution(spec: Spec) -> Iterator[str]:
 
 @_rule("FULLY_CONNECTED")
 def _dense(spec: Spec) -> Iterator[str]:
+    """Constant, unshuffled weights and bias. Blocks are a multiple of 32, and int8 weights have the
+    zero point 0."""
     if spec.option("weights_format") or spec.version == _SPARSE_DENSE_LAYER_VERSION:
         yield "XNNPACK takes no shuffled or directly sparse weights"
     data, weights, _ = layer_operands(spec)
@@ -249,6 +263,7 @@ def _c_struct(spec: Spec, count: int) -> list[int]:
 
 @_rule("TRANSPOSE_CONV", "Convolution2DTransposeBias")
 def _transposed_convolution(spec: Spec) -> Iterator[str]:
+    """A constant filter, bias and output shape, which the window and the strides cover."""
     if spec.is_custom:
         yield from typed(spec, ("float32",), *spec.operands)
     else:
@@ -259,6 +274,7 @@ def _transposed_convolution(spec: Spec) -> Iterator[str]:
 
 @_rule("MaxPoolingWithArgmax2D", "MaxUnpooling2D")
 def _indexed_pool(spec: Spec) -> Iterator[str]:
+    """float32, with strides that equal the window."""
     yield from typed(spec, ("float32",), spec.input(), spec.outputs[0])
     _, *sizes = _c_struct(spec, 5)
     if sizes[:2] != sizes[2:]:
@@ -271,6 +287,7 @@ def pool_activation(spec: Spec) -> int:
 
 @_rule("BATCH_MATMUL")
 def _matrix_product(spec: Spec) -> Iterator[str]:
+    """One type, or float32 by int8 with a scale for the tensor or for each column."""
     left, right = spec.input(), spec.input(1)
     yield from _data(spec)
     if right.type != left.type and (left.type, right.type) != ("float32", "int8"):
@@ -287,6 +304,7 @@ def _matrix_product(spec: Spec) -> Iterator[str]:
 
 @_rule("AVERAGE_POOL_2D", "MAX_POOL_2D")
 def _pool(spec: Spec) -> Iterator[str]:
+    """Strides within the window. AVERAGE_POOL_2D is float."""
     yield from _data(spec, FLOAT if spec.op == "AVERAGE_POOL_2D" else ("float32", *EIGHT_BIT))
     window = spec.option("filter_height"), spec.option("filter_width")
     strides = spec.option("stride_h"), spec.option("stride_w")
@@ -297,6 +315,7 @@ def _pool(spec: Spec) -> Iterator[str]:
 
 @_rule("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")
 def _reduction(spec: Spec) -> Iterator[str]:
+    """Float or 8-bit, with a constant list of int32 axes."""
     yield from _data(spec)
     axes = spec.input(1)
     yield from _constant(axes, "list of axes", ("int32",))
@@ -306,6 +325,7 @@ def _reduction(spec: Spec) -> Iterator[str]:
 
 @_rule("SOFTMAX")
 def _softmax(spec: Spec) -> Iterator[str]:
+    """Float, with a beta of 1."""
     yield from _data(spec, FLOAT)
     if spec.option("beta") != 1:
         yield f"XNNPACK needs a beta of 1, not {spec.option('beta'):g}"
@@ -313,6 +333,7 @@ def _softmax(spec: Spec) -> Iterator[str]:
 
 @_rule("CONCATENATION")
 def _concatenation(spec: Spec) -> Iterator[str]:
+    """2 to 5 float or 8-bit inputs. uint8 ones are quantized like the output."""
     output = spec.outputs[0]
     yield from typed(spec, DATA, *spec.operands, output)
     if not 2 <= len(spec.inputs) <= MOST_CONCATENATED:
@@ -323,6 +344,7 @@ def _concatenation(spec: Spec) -> Iterator[str]:
 
 @_rule("SPLIT")
 def _split(spec: Spec) -> Iterator[str]:
+    """2 to 4 float or 8-bit parts, along a constant axis."""
     yield from _data(spec, position=1)
     yield from _constant(spec.input(), "axis", ("int32",))
     if not 2 <= len(spec.outputs) <= MOST_SPLITS:
@@ -331,6 +353,7 @@ def _split(spec: Spec) -> Iterator[str]:
 
 @_rule("RESHAPE")
 def _reshape(spec: Spec) -> Iterator[str]:
+    """Float or 8-bit, with a constant int32 shape other than [-1], and unchanged quantization."""
     data, output = spec.input(), spec.outputs[0]
     yield from _data(spec)
     yield from _ranked(spec, data, output)
@@ -346,6 +369,7 @@ def _reshape(spec: Spec) -> Iterator[str]:
 
 @_rule("PAD", "TRANSPOSE")
 def _padding_or_permutation(spec: Spec) -> Iterator[str]:
+    """Float or 8-bit, of rank 1 to 6, with a constant second input."""
     yield from _data(spec)
     yield from _ranked(spec, spec.input(), lowest=1)
     if spec.op == "PAD":
@@ -355,6 +379,7 @@ def _padding_or_permutation(spec: Spec) -> Iterator[str]:
 
 @_rule("SLICE")
 def _slice(spec: Spec) -> Iterator[str]:
+    """Float or 8-bit, constant in its begin and size, and not empty."""
     yield from _data(spec)
     yield from _constant(spec.input(1), "begin")
     yield from _constant(spec.input(2), "size")
@@ -364,6 +389,7 @@ def _slice(spec: Spec) -> Iterator[str]:
 
 @_rule("STRIDED_SLICE")
 def _strided_slice(spec: Spec) -> Iterator[str]:
+    """Constant int32 ranges for each axis, strides of 1, and no axis added or removed."""
     yield from _data(spec)
     for position, role in enumerate(("begin", "end", "list of strides"), 1):
         yield from _constant(spec.input(position), role, ("int32",))
@@ -378,12 +404,14 @@ def _strided_slice(spec: Spec) -> Iterator[str]:
 
 @_rule("RESIZE_BILINEAR")
 def _resize(spec: Spec) -> Iterator[str]:
+    """float32 or 8-bit, with a constant size."""
     yield from _data(spec, ("float32", *EIGHT_BIT))
     yield from _constant(spec.input(1), "size", ("int32",))
 
 
 @_rule("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
 def _blocks(spec: Spec) -> Iterator[str]:
+    """Float or 8-bit, in blocks of 2 or more."""
     yield from _data(spec, DATA if spec.op == "DEPTH_TO_SPACE" else ("float32", *EIGHT_BIT))
     if spec.option("block_size") < 2:
         yield "XNNPACK needs blocks of 2 or more"
