@@ -15,6 +15,7 @@ from litelower.tools.bench import bench as bench
 from litelower.tools.bench.profiling import profile as profile
 from litelower.tools.compare import compare as compare
 from litelower.tools.convert import convert as convert
+from litelower.tools.install import install as install
 from litelower.tools.media.samples import Preprocessing as Preprocessing
 from litelower.tools.regress import regress as regress
 from litelower.tools.regress.baseline import check_baseline as check_baseline

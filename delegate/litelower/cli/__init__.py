@@ -21,6 +21,7 @@ COMMANDS = (
     "demo",
     "inspect",
     "run",
+    "exec",
     "ops",
     "explain",
     "bench",
@@ -40,7 +41,9 @@ app = typer.Typer(
     "file. Start with `litelower demo`.",
 )
 for _name in COMMANDS:
-    app.command(_name)(guarded(with_plugins(getattr(import_module(f"{__name__}.{_name}"), _name))))
+    _module = import_module(f"{__name__}.{_name}")
+    _register = app.command(_name, context_settings=getattr(_module, "CONTEXT_SETTINGS", None))
+    _register(guarded(with_plugins(getattr(_module, _name))))
 
 
 def _show_version(is_asked: bool) -> None:
