@@ -13,7 +13,7 @@ def _start():  # type: ignore[no-untyped-def]  # it must parse in any Python tha
             import_module(__name__)
     finally:
         sys.modules.setdefault(__name__, this)
-        if sys.version_info >= (3, 11) and util.find_spec("litelower"):  # noqa: UP036
+        if sys.version_info >= (3, 11) and util.find_spec("litelower"):
             import_module("litelower.tools.install").resume()
 
 
