@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from litelower_models.names import short_name, with_short_names
+
 Severity = Literal["error", "warning", "note"]
 
 CODES: dict[str, Code] = {}
@@ -48,11 +50,11 @@ class Diagnostic:
         if self.node is not None:
             parts.append(f"node {self.node} {self.op}")
         if self.node_name:
-            parts.append(f'"{self.node_name}"')
+            parts.append(f'"{short_name(self.node_name, 80)}"')
         return printable(" ".join(parts))
 
     def __str__(self) -> str:
-        lines = [self.location, printable(self.message), self.fix and f"fix: {printable(self.fix)}"]
+        lines = [self.location, readable(self.message), self.fix and f"fix: {readable(self.fix)}"]
         return f"{self.severity}[{self.code}]: " + "\n  ".join(line for line in lines if line)
 
 
@@ -87,6 +89,11 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def readable(message: str) -> str:
+    """A message as it is shown to people: printable, and with short names."""
+    return printable(with_short_names(message))
 
 
 def brackets(values: Sequence[object], most: int = 16) -> str:

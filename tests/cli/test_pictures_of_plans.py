@@ -8,9 +8,10 @@ import pygraphviz
 import pytest
 
 import litelower
+from litelower.render.diagram import NodeVerdict, TargetView
 from litelower_models.diagnostics import printable
 from litelower_models.sample import digit_model
-from support.pictured import MARKUP, deep_model, mixed_model
+from support.pictured import MARKUP, deep_model, looping_model, mixed_model, pool_and_add
 
 
 def report_of(model):
@@ -29,12 +30,17 @@ def browser():
 @pytest.fixture
 def visit(browser, tmp_path):
     page, problems, path = browser.new_page(offline=True), [], tmp_path / "plan.html"
+    page.set_default_timeout(15_000)
     page.on("pageerror", lambda error: problems.append(error))
     page.on("console", lambda message: problems.append(message.text))
-    page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
+    page.on(
+        "request",
+        lambda request: request.url.startswith(tmp_path.as_uri()) or problems.append(request.url),
+    )
 
-    def open_page(model, title="model", profile=None):
-        path.write_text(litelower.to_html(report_of(model), title, profile), encoding="utf-8")
+    def open_page(model, title="model", profile=None, *, backends=("numpy",), target=None):
+        report = litelower.inspect(model, backends)
+        path.write_text(litelower.to_html(report, title, profile, target=target), encoding="utf-8")
         page.goto(path.as_uri())
         return page
 
@@ -47,11 +53,20 @@ def shown_nodes(page):
     return page.locator("tbody tr:visible td:first-child").all_text_contents()
 
 
-def is_in_view(page, box):
-    inner, outer = page.locator(box).bounding_box(), page.locator("#viewport").bounding_box()
+def is_in_view(page, part, within="#viewport"):
+    inner, outer = page.locator(part).bounding_box(), page.locator(within).bounding_box()
     return all(
-        0 <= inner[at] - outer[at] < outer[size] for at, size in (("x", "width"), ("y", "height"))
+        -1 <= inner[at] - outer[at] <= outer[size] - inner[size] + 1
+        for at, size in (("x", "width"), ("y", "height"))
     )
+
+
+def selected(page):
+    return page.locator("tr.selected").get_attribute("data-node")
+
+
+def opacity(page, box):
+    return float(page.eval_on_selector(box, "box => getComputedStyle(box).opacity"))
 
 
 def test_markup_in_a_name_stays_text(visit):
@@ -115,6 +130,142 @@ def test_a_thousand_nodes_are_apart_and_linked_to_the_table(visit):
     assert page.locator("tr.selected").get_attribute("data-node") == "n0_901"
     assert page.locator(".link.selected").count() == 3
     assert page.locator(".link.long:visible").count() == 1  # drawn only for the selected node
+
+
+def test_a_selection_shows_its_neighbours_through_a_filter(visit):
+    page = visit(mixed_model())
+    page.fill("#filter", "reshape")
+    page.click("tr[data-node=n0_2] td")
+    assert [opacity(page, f"#n0_{i}") for i in range(5)] == [0.2, 1, 1, 0.2, 1]
+    page.click("tr.selected .operands a:text('1 FULLY_CONNECTED')")
+    assert selected(page) == "n0_1"
+    assert shown_nodes(page) == ["1", "2"]
+    page.click("tr.selected .operands a:text('2 RESHAPE')")
+    assert shown_nodes(page) == ["2"]
+
+
+def test_groups_that_share_nodes_each_keep_their_time(visit):
+    a, b, c = (0, 1), (0, 2), (0, 4)
+    profile = {(a, b): 9e-3, (a,): 1e-3, (b,): 2e-3, (a, c): 3e-3, (b, c): 4e-3, (): 5e-3}
+    page = visit(mixed_model(), profile=profile)
+    times = page.locator(".timed").all_text_contents()
+    assert sorted(times) == [f"{ms}.00 ms" for ms in (1, 2, 3, 4, 9)]
+    assert "24.00 ms in 6 timed parts, of which 5.00 ms" in page.text_content("#total")
+    page.click("#by-time")
+    assert "9.00 ms" in page.locator("tbody tr").first.text_content()
+
+
+def test_fit_shows_every_box_and_a_click_then_zooms_in(visit):
+    page = visit(deep_model(100))
+    page.click("#zoom-fit")
+    assert is_in_view(page, "#graph")
+    page.dispatch_event("#n0_300", "click")
+    assert is_in_view(page, "#n0_300")
+    assert page.locator("#n0_300").bounding_box()["height"] > 25
+
+
+def test_frames_rows_chips_and_header_agree(visit):
+    page = visit(pool_and_add(), backends=["xnnpack"])
+    assert page.locator(".partition text").all_text_contents() == ["#0 xnnpack", "#0 host"]
+    assert is_in_view(page, "#n0_2", ".partition.on-host")
+    assert page.text_content("tr[data-node=n0_2] .chip") == "host"
+    assert page.locator("button.chip").all_text_contents() == ["xnnpack 2", "host 1"]
+    assert page.text_content("#summary") == "3 nodes: 2 on xnnpack, 1 on host"
+    assert "with 1 node on the host" in page.text_content("header")
+
+
+def test_subgraphs_are_framed_named_and_linked(visit):
+    page = visit(looping_model())
+    assert page.text_content("#s2 .title") == 'subgraph 2 "step"'
+    assert is_in_view(page, "#n2_0", "#s2 > rect")
+    assert page.locator(".link.call[data-source=n0_0]").count() == 2
+    page.click("tr[data-node=n0_0] a[data-go=s2]")
+    assert selected(page) == "n2_0"
+    assert is_in_view(page, "#s2 .title")
+    page.click("#s2 a")
+    assert selected(page) == "n0_0"
+
+
+@pytest.mark.parametrize(
+    ("text", "nodes"),
+    [("ADD", "1"), ("add", "1"), ("padd", "0"), ("adding", ""), ("bias", "0"), ("pool", "0"),
+     ("[1,4,4,2]", "012"), ("(", ""), ("cum xnnpack", "2")],
+)  # fmt: skip
+def test_the_filter_matches_operators_and_the_starts_of_words(visit, text, nodes):
+    page = visit(pool_and_add(), backends=["xnnpack"])
+    page.fill("#filter", text)
+    assert shown_nodes(page) == list(nodes)
+
+
+@pytest.mark.parametrize("last", ["RANDOM_UNIFORM", "SOFTMAX", "FlexErf"])
+def test_it_opens_at_the_fallback_or_the_error(visit, last):
+    page = visit(deep_model(30, last))
+    assert is_in_view(page, "#n0_120")
+    assert is_in_view(page, "tr[data-node=n0_120]", "#rows")
+
+
+def test_dragging_from_a_box_moves_the_picture_and_selects_nothing(visit):
+    page = visit(deep_model(30))
+    page.hover("#n0_6")
+    start = page.locator("#n0_6").bounding_box()
+    page.mouse.down()
+    page.mouse.move(start["x"] + start["width"] / 2, start["y"] - 80, steps=20)
+    page.mouse.up()
+    assert page.locator("#n0_6").bounding_box()["y"] < start["y"] - 50
+    assert page.locator(".selected").count() == 0
+    page.click("#n0_6")
+    assert selected(page) == "n0_6"
+
+
+def test_back_restores_the_filter_and_its_effect(visit, tmp_path):
+    page = visit(mixed_model())
+    page.fill("#filter", "reshape")
+    (tmp_path / "other.html").write_text("<p>other</p>")
+    page.goto((tmp_path / "other.html").as_uri())
+    page.go_back()
+    assert page.input_value("#filter") == "reshape"
+    assert shown_nodes(page) == ["2"]
+
+
+def test_arrow_keys_move_between_the_rows_that_are_shown(visit):
+    page = visit(deep_model(3))
+    page.fill("#filter", "mul")
+    for key, node in [("ArrowDown", 1), ("ArrowDown", 5), ("End", 9), ("ArrowUp", 5), ("Home", 1)]:
+        page.keyboard.press(key)
+        assert selected(page) == f"n0_{node}"
+
+
+def test_reasons_are_on_the_screen_of_a_phone(visit):
+    page = visit(pool_and_add(), backends=["xnnpack"])
+    page.set_viewport_size({"width": 400, "height": 800})
+    page.reload()
+    assert is_in_view(page, "tr[data-node=n0_2] .reason", "#rows")
+    assert is_in_view(page, "#rows", "body")
+
+
+def test_the_page_of_a_target(visit):
+    verdicts = {
+        (0, 2): NodeVerdict("refused", MARKUP, "convert it"),
+        (0, 3): NodeVerdict("stranded", "it follows node 2"),
+        (0, 4): NodeVerdict("stranded", "it follows node 2"),
+    }
+    target = TargetView("tflite-2.9", "Two run.", False, verdicts, "tflite-2.9", [("ops", "a\nb")])
+    page = visit(mixed_model(), target=target)
+    assert page.text_content("#summary") == "5 nodes: 2 on tflite-2.9, 1 refused, 2 stranded"
+    assert selected(page) == "n0_2"
+    assert page.locator("#findings li").count() == 2
+    assert printable(MARKUP) in page.text_content("tr.selected")
+    assert "unknown-operator" not in page.text_content("tbody")
+    assert page.text_content("dd.code") == "a\nb"
+    assert page.locator(".partition, img").count() == 0
+    stroke = "box => getComputedStyle(box).stroke"
+    assert page.eval_on_selector("#n0_1 > rect", stroke) == "rgb(5, 150, 105)"
+
+
+def test_dot_frames_subgraphs():
+    graph = pygraphviz.AGraph(string=litelower.to_dot(report_of(looping_model())))
+    assert len(graph.subgraphs()) == 3
+    assert {"input1_0", "input2_0"} <= set(graph.out_neighbors("n0_0"))
 
 
 def test_dot_has_the_graph_and_keeps_names_as_text():

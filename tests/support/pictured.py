@@ -3,6 +3,7 @@
 import numpy as np
 
 from litelower import Builder
+from support.generators.control_flow import apply, counted_loop
 
 MARKUP = '<img src=x onerror="document.title=1"></script>&amp;[bold]\\N"\x1b[2J'
 
@@ -22,7 +23,7 @@ def mixed_model(name="features"):
     return b.build()
 
 
-def deep_model(blocks):
+def deep_model(blocks, last=None):
     """Residual blocks of four nodes, each of which also reads the model's input."""
     b = Builder()
     x = first = b.input([1, 16], name="x")
@@ -33,5 +34,33 @@ def deep_model(blocks):
         b.node("ADD", [left, right], [joined], "AddOptions")
         b.node("SUB", [joined, x], [out], "SubOptions")
         x = out
+    if last:  # a node that is ill-formed or falls back
+        operand, x = b.constant([1, 16]) if last == "RANDOM_UNIFORM" else x, b.tensor([1, 16])
+        if last.startswith("Flex"):
+            b.custom(last, [operand], [x])
+        else:
+            b.node(last, [operand], [x], "RandomOptions")
     b.graph.outputs = (x,)
+    return b.build()
+
+
+def pool_and_add():
+    """XNNPACK takes two nodes, and shares its interpreter with the third."""
+    b, shape = Builder(), [1, 4, 4, 2]
+    pooled, added = b.tensor(shape, name="padding/BiasAdd"), b.tensor(shape)
+    window = {"filter_width": 2, "filter_height": 2, "stride_w": 1, "stride_h": 1}
+    b.node("MAX_POOL_2D", [b.input(shape)], [pooled], "Pool2DOptions", **window)
+    b.node("ADD", [pooled, pooled], [added], "AddOptions")
+    b.node("CUMSUM", [added, b.constant(1)], [b.output(shape)], "CumsumOptions")
+    return b.build()
+
+
+def looping_model():
+    def body(b, counter, value):
+        b.graph.name = "step"
+        return [apply(b, "NEG", [value], [2])]
+
+    b = Builder()
+    results = counted_loop(b, b.input([], "int32"), [(b.input([2]), [2], "float32")], body)
+    b.graph.outputs = tuple(results)
     return b.build()

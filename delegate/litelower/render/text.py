@@ -11,10 +11,10 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.padding import Padding
 from rich.text import Text
 
-from litelower.planning.report import NodeReport, Report, TensorReport
-from litelower.render import words
+from litelower.planning.report import NodeReport, Report
+from litelower.render import overview, words
 from litelower.render.terminal import SEVERITY_STYLES, diagnostic_text, heading, indented, table
-from litelower_models.diagnostics import Diagnostic, printable
+from litelower_models.diagnostics import Diagnostic, printable, readable
 
 _STYLES = {
     "jit": "green",
@@ -28,7 +28,7 @@ _STYLES = {
 }
 _MOST_ROWS = 12
 _MOST_WARNINGS_OF_A_KIND = 3
-_LONGEST_NAME = 40
+_LONGEST_NAME = 48
 _ROOM_FOR_DETAILS = 100
 
 
@@ -64,19 +64,21 @@ def _rows(
 
 
 def _interface(report: Report, everything: bool) -> Iterator[RenderableType]:
-    def row(role: str, tensor: TensorReport) -> list[str | Text]:
-        name = tensor.name if everything else words.shortened(tensor.name, _LONGEST_NAME)
-        quantization = (
-            f"scale {tensor.scale:.4g}, zero point {tensor.zero_point}" if tensor.scale else ""
-        )
-        return [Text(role, "dim"), name, Text.assemble(str(tensor), "  ", (quantization, "dim"))]
-
-    rows = [row("input", tensor) for tensor in report.inputs]
-    rows += [row("output", tensor) for tensor in report.outputs]
-    yield from _rows(["", "", ""], rows, everything)
-    signatures = [f"{key} (subgraph {s.index})" for s in report.subgraphs for key in s.signatures]
-    if len(signatures) > 1:
-        yield indented(Text.assemble(("signatures  ", "dim"), printable(", ".join(signatures))))
+    for entry in overview.interfaces(report, grouped=not everything):
+        if entry.title:
+            yield heading(entry.title)
+        rows: list[list[str | Text]] = [
+            [
+                Text(port.role, "dim"),
+                port.name,
+                Text.assemble(str(port.tensor), "  " * bool(port.remark), (port.remark, "dim")),
+            ]
+            for port in entry.ports
+        ]
+        yield from _rows(["", "", ""], rows, everything)
+    if facts := overview.facts(report):
+        yield heading("Running it")
+        yield from _rows(["", ""], [[Text(label, "dim"), text] for label, text in facts], True)
 
 
 def _partitions(report: Report, everything: bool) -> Iterator[RenderableType]:
@@ -144,7 +146,7 @@ def _refusals(report: Report, everything: bool) -> Iterator[RenderableType]:
         )
         yield indented(Text.assemble((printable(op), "bold"), where, ", on ", _styled(runner)))
         for note in notes:
-            reason = Text.assemble(printable(note.message), (f" [{note.code}]", "dim"))
+            reason = Text.assemble(readable(note.message), (f" [{note.code}]", "dim"))
             yield indented(indented(reason))
     if hidden := sum(len(nodes) for _, nodes in ranked[len(shown) :]):
         yield Text(f"  and {words.counted(hidden, 'more node')}; --all lists them", "dim")
@@ -161,7 +163,7 @@ class _NodeList:
         rows = [
             (
                 node.label,
-                printable(node.op),
+                printable(node.op) + f" v{node.version}" * (node.version > 1),
                 node.status,
                 self.report.runs_on(node) or "",
                 str(node.outputs[0]) + ", ..." * (len(node.outputs) > 1) if node.outputs else "",
@@ -177,8 +179,9 @@ class _NodeList:
 
         yield Text(line(headings).plain + "  details and name" * is_wide, "dim")
         for node, cells in zip(self.report.nodes, rows, strict=True):
+            detail = overview.detail(node)
             name = f'"{words.shortened(node.name, _LONGEST_NAME)}"' if node.name else ""
-            rest = Text.assemble(printable(node.detail) + "  " * bool(node.detail), (name, "dim"))
+            rest = Text.assemble(detail + "  " * bool(detail), (name, "dim"))
             if is_wide:
                 yield Text.assemble(line(cells), "  ", rest)
             else:

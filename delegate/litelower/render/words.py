@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from litelower_models.diagnostics import printable
+from litelower_models.names import short_name
 
 if TYPE_CHECKING:
     from litelower.planning.report import NodeReport, Report
@@ -18,10 +19,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def shortened(text: str, most: int) -> str:
-    """Printable, and cut in the middle: converters join the names of all the fused layers."""
-    text = printable(text)
-    head = (most - 3) // 2
-    return text if len(text) <= most else f"{text[:head]}...{text[head + 3 - most :]}"
+    """A name, printable and at most `most` long."""
+    return short_name(printable(text), most)
 
 
 def spans(indices: Iterable[int], most: int | None = 6) -> str:
@@ -34,10 +33,11 @@ def spans(indices: Iterable[int], most: int | None = 6) -> str:
 
 def node_spans(nodes: Iterable[NodeReport], most: int | None = 6) -> str:
     """Node indices, as in "0-11; subgraph 2: 4"."""
-    return "; ".join(
+    parts = [
         (f"subgraph {subgraph}: " if subgraph else "") + spans((n.index for n in group), most)
         for subgraph, group in groupby(nodes, lambda node: node.subgraph)
-    )
+    ]
+    return "; ".join(parts[:most] + ["..."] * bool(most and len(parts) > most))
 
 
 def tally(names: Iterable[str], most: int = 3) -> str:
@@ -68,11 +68,16 @@ def verdict(report: Report) -> str:
     if severities["error"]:
         return f"Refused: {counted(severities['error'], 'error')}."
     counts = report.counts
+    on_host = sum(report.runs_on(node) == "host" for node in report.nodes)
+    by_definition = counts["unsupported"] - on_host
     remarks = [
-        counts["unsupported"] and f"{counted(counts['unsupported'], 'node')} on the host",
+        on_host and f"{counted(on_host, 'node')} on the host",
+        by_definition and f"{counted(by_definition, 'node')} falling back to numpy",
         counts["dynamic"] and counted(counts["dynamic"], "dynamic node"),
         severities["warning"] and counted(severities["warning"], "warning"),
     ]
     caveats = ", ".join(remark for remark in remarks if remark)
     runs = f"Runs in {counted(len(report.partitions), 'partition')}"
+    if len(entries := {signature.subgraph for signature in report.signatures}) > 1:
+        runs += f" over {len(entries)} signatures"
     return f"{runs}, with {caveats}." if caveats else f"{runs}, with no fallback and no warning."

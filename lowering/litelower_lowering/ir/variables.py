@@ -48,6 +48,10 @@ class Variables:
     def handle(self, container: str, name: str) -> int:
         return self._handles.setdefault((container, name), len(self._handles))
 
+    def name_of(self, key: Hashable) -> str:
+        names = (name for (_, name), number in self._handles.items() if resource_key(number) == key)
+        return next(names, "")
+
     def find(self, key: Hashable, content: Value, *, is_sized: bool) -> Variable:
         """The variable behind `key`. If it is new, it is taken to be like `content`."""
         guess = Variable(key, content.type, content.shape if is_sized else None, content.resized)
