@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class Runtime:
     state: dict[Hashable, Array] = field(default_factory=dict)
     runner_for: Callable[[Graph], Runner] = _no_executor
     initialisers: Sequence[Graph] = ()  # those of the analysis, which run before the first call
+    weights: dict[str, Any] = field(default_factory=dict)  # packed ones; see execution/weights
     _resets: dict[Hashable, int] = field(default_factory=dict)
 
     def variable_tensor(self, value: Value) -> Array:

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
-from litelower_lowering.execution.evaluation import is_no_op, static_kernel
+from litelower_lowering.execution.evaluation import Deferred, evaluate_constants, is_no_op
 from litelower_lowering.ir import limits
 from litelower_lowering.ir.definition import INDEX
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
-from litelower_lowering.runtime import Runtime
 from litelower_models.diagnostics import Fault
-from litelower_models.graph import Array
 
 _LARGEST_EAGER_BYTES = 2**12
 _MOST_DEFERRED_NODES = 16  # behind one constant, all of which run each time that it is read
@@ -57,7 +54,7 @@ class Folder:
             if made > min(ORDINARY_GROWTH * given, weights):
                 self._charge(made)
             for position, output in enumerate(step.outputs):
-                make = partial(_evaluate_one, step, position)
+                make = Deferred(step, position)
                 output.source = make if made > _LARGEST_EAGER_BYTES else cache(make)
                 self._deferred_nodes[output] = nodes
             return True
@@ -67,7 +64,7 @@ class Folder:
         return True
 
     def _fold_now(self, step: Step) -> None:
-        for output, array in zip(step.outputs, _evaluate(step), strict=True):
+        for output, array in zip(step.outputs, evaluate_constants(step), strict=True):
             if output.dynamic:
                 self._charge(array.nbytes)
             output.source, output.shape, output.dynamic = array, array.shape, None
@@ -84,17 +81,3 @@ class Folder:
 
 def _holds_weights(value: Value) -> bool:
     return not value.dynamic and value.type not in (*INDEX, "bool")
-
-
-def _evaluate(step: Step) -> Sequence[Array]:
-    def known(value: Value) -> Array:
-        if step.definition and step.definition.shapes_only:
-            return np.broadcast_to(np.zeros((), value.dtype), value.shape)
-        return value.array
-
-    results = static_kernel(step, Runtime())(*(value and known(value) for value in step.inputs))
-    return [np.require(result, requirements="C") for result in results]
-
-
-def _evaluate_one(step: Step, position: int) -> Array:
-    return _evaluate(step)[position]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from litelower_lowering.ir import limits
 from litelower_lowering.ir.definition import Kernel
 from litelower_lowering.ir.steps import Graph, Step
+from litelower_lowering.ir.values import Value
 from litelower_lowering.runtime import Runner, Runtime, initial_fill
 from litelower_models.diagnostics import Fault, ModelError
 from litelower_models.graph import Array, Shape
@@ -102,3 +103,26 @@ def _beside_variable_tensors(kernel: Runner, step: Step, runtime: Runtime) -> Ru
         return results
 
     return run
+
+
+def evaluate_constants(step: Step) -> Sequence[Array]:
+    """The outputs of a node that needs no run-time input."""
+
+    def known(value: Value) -> Array:
+        if step.definition and step.definition.shapes_only:
+            return np.broadcast_to(np.zeros((), value.dtype), value.shape)
+        return value.array
+
+    results = static_kernel(step, Runtime())(*(value and known(value) for value in step.inputs))
+    return [np.require(result, requirements="C") for result in results]
+
+
+@dataclass(frozen=True, slots=True)
+class Deferred:
+    """The source of a folded node's output, which is computed each time that it is read."""
+
+    step: Step
+    position: int
+
+    def __call__(self) -> Array:
+        return evaluate_constants(self.step)[self.position]

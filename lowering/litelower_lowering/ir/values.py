@@ -62,6 +62,16 @@ class Quant:
         return self.scales.reshape(shape), self.zero_points.reshape(shape)
 
 
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """The source of a constant that is in the file."""
+
+    tensor: Tensor
+
+    def __call__(self) -> Array:
+        return storage.decode(self.tensor)
+
+
 @dataclass(slots=True, eq=False)
 class Value:
     """One tensor in one analysis of a subgraph. Values compare and hash by identity."""
@@ -145,7 +155,7 @@ def declare(subgraph: int, index: int, tensors: Sequence[Tensor]) -> Value:
         if tensor.data is not None and not tensor.is_variable:
             check_size(value)
             storage.check_constant(tensor)
-            value.source = lambda: storage.decode(tensor)
+            value.source = Stored(tensor)
         if tensor.quantization and tensor.quantization.details:
             check_size(value)
             value.quant = _blockwise(tensor, tensor.quantization, tensors)

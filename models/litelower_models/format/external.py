@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import mmap
 import os
+import shutil
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,6 +22,8 @@ EXTERNAL_WEIGHTS = Code(
     "The model keeps weights in another file, which cannot be had. That file must be whole and "
     "inside the model's folder, and the model must be given by its path.",
 )
+
+_LEAST_COPIED_BYTES, _COPIED_AT_ONCE = 2**23, 2**18
 
 
 class WeightFiles:
@@ -69,12 +74,24 @@ def whole_file(file: BinaryIO, mapped: bool) -> memoryview:
     size = file.seek(0, os.SEEK_END)
     if mapped and size:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    if size >= _LEAST_COPIED_BYTES and hasattr(mmap, "MADV_DONTNEED"):
+        with suppress(OSError):  # without room for a temporary file, the copy is in memory
+            return _private_copy(file)
     file.seek(0)
     try:
         return memoryview(file.read(size))
     except MemoryError:
         message = f"the file's {size} bytes are more memory than this process can have"
         raise ModelError([LIMIT_EXCEEDED(message)]) from None
+
+
+def _private_copy(file: BinaryIO) -> memoryview:
+    """Nothing can change a file without a name, and its pages can leave memory and come back."""
+    with tempfile.TemporaryFile() as copy:
+        file.seek(0)
+        shutil.copyfileobj(file, copy, _COPIED_AT_ONCE)
+        copy.flush()
+        return memoryview(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def _refusal(name: str, cause: str, fix: str | None) -> ModelError:

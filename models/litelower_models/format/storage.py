@@ -25,6 +25,7 @@ SPARSE_ENCODING = Code(
 )
 
 _WIDEST_ALIGNMENT = 64
+_UNPACKED_AT_ONCE = 2**16  # bytes, so that each pass finds them in the cache
 _PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
 # Types that NumPy lacks. Packed integers are unpacked; the others are carried as their bits.
 _CARRIERS = {
@@ -92,9 +93,7 @@ def decode(tensor: Tensor, *, aligned: bool = True) -> Array:
         return _decode_strings(tensor.data, count).reshape(tensor.shape)
     values: Array
     if bits := _PACKED_BITS.get(tensor.type):
-        # Move each field to the top of its byte, so that shifting down extends its sign.
-        fields = tensor.data[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
-        values = fields.view(dtype).ravel() >> (8 - bits)
+        values = _unpacked(tensor.data, bits, dtype)
     elif tensor.type == "bool":
         values = tensor.data != 0
     else:
@@ -106,6 +105,21 @@ def decode(tensor: Tensor, *, aligned: bool = True) -> Array:
     dense = np.zeros(count, dtype)
     dense[positions] = values[: positions.size]
     return dense.reshape(tensor.shape)
+
+
+def _unpacked(data: Array, bits: int, dtype: np.dtype[Any]) -> Array:
+    """A word for each byte takes its fields, one at the top of each of its own bytes."""
+    fields = 8 // bits
+    words = np.empty(data.size, f"<u{fields}")
+    for start in range(0, data.size, _UNPACKED_AT_ONCE):
+        part = slice(start, start + _UNPACKED_AT_ONCE)
+        given, made = data[part].astype(words.dtype), words[part]
+        np.left_shift(given & (2**bits - 1), 8 - bits, out=made)
+        for field in range(1, fields):
+            made |= (given & (2**bits - 1) << field * bits) << (field + 1) * (8 - bits)
+        values = made.view(dtype)
+        values >>= 8 - bits  # which extends the sign
+    return words.view(dtype)
 
 
 def encode(values: Array, tensor_type: str) -> Array:

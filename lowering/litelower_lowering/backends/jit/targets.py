@@ -40,6 +40,7 @@ class Costs:
     product_latency: float = 4.5  # with half a cycle for the loop
     load_cycles: float = 0.55  # for a vector from the level 1 cache
     weight_cycles: float = 1.3  # for a vector from the level 2 cache, where weights are
+    unpack_cycles: float = 0.4  # for a vector of weights below a byte
     decode_cycles: float = 1 / 16  # what each load takes from the other instructions
     far_bytes_per_cycle: float = 12  # from beyond the level 2 cache
     tile_cycles: float = 8  # to begin and end a register tile
@@ -82,6 +83,10 @@ class Target:
     @property
     def has_separate_add(self) -> bool:
         return "pmadd" in self.dots[0][1]
+
+    def has_short_sums(self, activations: str) -> bool:
+        """Whether products of these go into 16 bits, which only small weights cannot overflow."""
+        return self.has_separate_add and activations == "uint8"
 
     @property
     def byte_activations(self) -> str:

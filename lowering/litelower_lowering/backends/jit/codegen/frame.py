@@ -17,6 +17,7 @@ ROWS, COLUMNS, POINTERS = 2, 4, 6
 
 ELEMENTS = {
     "bool": "i8", "int8": "i8", "uint8": "i8", "int16": "i16", "bfloat16": "i16",
+    "float16": "half",
     "int32": "i32", "int64": "i64", "float32": "float",
 }  # fmt: skip
 _LONGEST_SHUFFLED_STRIDE = 4
@@ -115,6 +116,8 @@ class Frame:
                 values[node] = _decoded(
                     node.detail.buffer, self._read_all(node.detail, places, *args)
                 )
+            elif node.op == "float_at":
+                values[node] = self._floats_at(node.args[0].detail, places)
             elif node.op == "tabled":
                 values[node] = _decoded(*self._tabled(node, places, produced))
             elif node.op != "constant":
@@ -169,6 +172,17 @@ class Frame:
             return parts[0]
         return join([part.repeat(places[0].width) for part in parts])
 
+    def _floats_at(self, view: View, places: Sequence[Place]) -> Vec:
+        """The floats that begin at a view's elements, whatever its buffer stores."""
+        floats = [
+            self.code.load(self.address(view, at, lane * view.strides[axis]), "float")
+            for at, axis, width in places
+            for lane in range(width if view.strides[axis] else 1)
+        ]
+        if all(each is floats[0] for each in floats):
+            return floats[0]
+        return join([each.repeat(len(places) * places[0].width // len(floats)) for each in floats])
+
     def _spread(self, node: Expr, value: Vec, lanes: int) -> Vec:
         if node.op == "constant":
             return self.code.constant(node.detail, value.element, lanes)
@@ -189,9 +203,9 @@ class Frame:
         element = ELEMENTS[buffer.storage]
         if buffer.storage not in LOWEST:
             value = self.evaluate(expr, *places, produced=produced)
-            return (
-                _to_bfloat(value) if buffer.storage == "bfloat16" else value.cast("zext", element)
-            )
+            if buffer.storage == "bfloat16":
+                return _to_bfloat(value)
+            return value.cast("fptrunc" if element == "half" else "zext", element)
         if expr.op == "tabled":
             return _recoded(*self._tabled(expr, places, produced), buffer)
         if expr.op == "load" and not expr.args and expr.detail.buffer.storage in LOWEST:
@@ -227,6 +241,8 @@ def _decoded(buffer: Buffer, stored: Vec) -> Vec:
         return stored.compare("ne", 0)
     if buffer.storage == "bfloat16":
         return from_bfloat(stored)
+    if buffer.storage == "float16":
+        return stored.cast("fpext", "float")
     if buffer.limits is None or buffer.storage == "float32":
         return stored
     wide = stored.resize("i32", signed=buffer.storage != "uint8")

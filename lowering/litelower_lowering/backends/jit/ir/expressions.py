@@ -16,7 +16,19 @@ _SLOW = {
 }
 _QUICK = {
     0: ("constant", "produced"),
-    1: ("cast", "bits", "round", "lrint", "rint", "floor", "ceil", "neg", "fabs", "sign_bit"),
+    1: (
+        "cast",
+        "bits",
+        "round",
+        "lrint",
+        "rint",
+        "floor",
+        "ceil",
+        "neg",
+        "fabs",
+        "sign_bit",
+        "float_at",
+    ),
     2: (
         *("add", "sub", "mul", "srem", "max", "min", "hypot", "and", "or", "xor", "shl", "ashr"),
         *_TESTS - {"sign_bit"},

@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 from litelower_models.graph import Array, Shape
 
 ITEM_BYTES = {
-    "bool": 1, "int8": 1, "uint8": 1, "int16": 2, "bfloat16": 2, "int32": 4, "float32": 4,
-    "int64": 8,
+    "bool": 1, "int8": 1, "uint8": 1, "int16": 2, "bfloat16": 2, "float16": 2, "int32": 4,
+    "float32": 4, "int64": 8,
 }  # fmt: skip
 LOWEST = {"int8": -128, "uint8": 0, "int16": -32768}
 LARGEST_EXACT_FLOAT = 2**24  # float32 has every integer up to here
@@ -48,7 +48,7 @@ class Buffer:
     @property
     def type(self) -> str:
         """The type of its values in expressions."""
-        return "float32" if self.limits or self.storage == "bfloat16" else self.storage
+        return "float32" if self.limits or self.storage.endswith("float16") else self.storage
 
     @property
     def largest(self) -> int:

@@ -51,6 +51,10 @@ class JitKernel:
     def change_views(self, change: Callable[[View], View]) -> None:
         self.out, self.expr = change(self.out), self.expr.with_views(change)
 
+    def may_read(self, views: Sequence[View]) -> bool:
+        """Whether a chain over these views is worth evaluating inside it."""
+        return True
+
     def simplify(self, target: Target) -> None:
         """Order and merge axes. Every buffer's storage is final."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
@@ -15,11 +15,12 @@ from litelower_lowering.backends.jit.ir.views import View
 from litelower_lowering.backends.jit.kernels import byte_steps
 from litelower_lowering.backends.jit.kernels.base import balanced, constant_view
 from litelower_lowering.backends.jit.kernels.byte_steps import LANES, VECTORS, WIDTH
-from litelower_lowering.backends.jit.kernels.contraction import ContractionKernel
-from litelower_lowering.backends.jit.kernels.packing import Filter
+from litelower_lowering.backends.jit.kernels.contraction import ContractionKernel, TileCode
+from litelower_lowering.backends.jit.kernels.packing import Filter, PanelLayout
 from litelower_lowering.backends.jit.kernels.tiling import RegisterTile
 from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.execution.alignment import aligned_zeros
+from litelower_lowering.execution.weights import Shelf
 from litelower_models.graph import Array
 
 _ROWS = {1: 5, 2: 4}  # of a tile, by the quads in a step. Only a step of one quad has flips.
@@ -72,7 +73,22 @@ class ByteContraction(ContractionKernel):
             return [RegisterTile(balanced(math.prod(pixels), most), VECTORS, 1, True), plain]
         return [plain]
 
-    def pack(self, target: Target, weights: Filter) -> None:
+    def pack(self, target: Target, weights: Filter) -> tuple[PanelLayout, View]:
+        depth = slice(len(self.out.shape) - 1, None)  # extra steps know their place in the source
+        key = (
+            self.quads,
+            self.source.buffer.zero,
+            self.source.shape[depth],
+            self.source.strides[depth],
+        )
+        packed, self.flips, self.extras = weights.shelf.get(
+            key, lambda: self._pack(target, weights)
+        )
+        return packed
+
+    def _pack(
+        self, target: Target, weights: Filter
+    ) -> tuple[tuple[PanelLayout, View], View | None, View | None]:
         channels, run, buffer = self.out.shape[-1], self.source.shape[-1], self.source.buffer
         # A channel that two vectors share may be flipped in only one, so it is there twice.
         starts = np.arange(0, channels, LANES).clip(max=channels - LANES)
@@ -95,7 +111,10 @@ class ByteContraction(ContractionKernel):
         self.extras = self._pack_extras(steps)
         bias += buffer.zero * totals()  # which packing takes away again
         bias = bias[: len(values)] + (0 if weights.bias is None else weights.bias[0][order])
-        super().pack(target, Filter(lambda: steps[None, : len(values)].astype(np.int8), bias[None]))
+        safe = steps[None, : len(values)].astype(np.int8)
+        shelf = Shelf(weights.shelf.store)
+        packed = super().pack(target, Filter(lambda: safe, bias[None], shelf=shelf))
+        return packed, self.flips, self.extras
 
     def _pack_extras(self, steps: Array) -> View | None:
         if not (found := list(byte_steps.cut_off(steps))):
@@ -115,14 +134,8 @@ class ByteContraction(ContractionKernel):
         entries[:, LANES:] = words.swapaxes(1, 2).reshape(order.size, -1)
         return constant_view(packed)
 
-    def emit_sums(
-        self,
-        frame: Frame,
-        pixels: Sequence[Sequence[Index]],
-        column: tuple[Index, Index],
-        sums: list[Vec],
-        factors: Callable[[Index], Iterator[Vec]],
-    ) -> list[Vec]:
+    def emit_sums(self, frame: Frame, tile: TileCode, sums: list[Vec]) -> list[Vec]:
+        pixels, block = tile.pixels, tile.block
         code, extras, flips, quads = frame.code, self.extras, self.flips, range(self.quads)
         vectors, steps = range(len(sums) // len(pixels)), self.packed_run() // (4 * self.quads)
         per_block = steps * math.prod(self.source.shape[len(self.out.shape) - 1 : -1])
@@ -138,7 +151,7 @@ class ByteContraction(ContractionKernel):
             weights: Sequence[Sequence[Vec]],
         ) -> list[Vec]:
             updated: list[Vec] = []
-            mask = flips and vector(flips, (column[1] * per_block + step) * LANES)
+            mask = flips and vector(flips, (block * per_block + step) * LANES)
             for pixel in pixels:
                 places = (
                     frame.address(self.source, [*pixel, Index(), *at], start + 4 * q) for q in quads
@@ -155,7 +168,9 @@ class ByteContraction(ContractionKernel):
 
         with self.each_run(frame, sums) as (at, run, sums), code.loop(0, steps, 1, sums) as loop:
             step = run * steps + loop.index
-            weights = [list(factors(step * self.quads + quad)) for quad in quads]
+            own = [step * self.quads + quad for quad in quads]
+            weights = list(map(tile.factors, own))
+            self.fetch_next(tile, own)
             loop.carried = add_step(loop.carried, at, loop.index * (4 * self.quads), step, weights)
             sums[:] = loop.carried
         if extras is None:
@@ -164,7 +179,7 @@ class ByteContraction(ContractionKernel):
         def number(at: Index) -> Vec:
             return code.load(frame.address(extras, [at]), "i32").resize("i64")
 
-        start, stop = number(column[1]), number(column[1] + 1)
+        start, stop = number(block), number(block + 1)
         with code.when(start.compare("slt", stop), sums) as result:
             with code.loop(start, stop, LANES + self.quads * WIDTH, result) as extra:
                 first = extra.index + LANES

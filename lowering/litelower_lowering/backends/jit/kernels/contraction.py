@@ -5,34 +5,45 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from litelower_lowering.backends.jit.codegen.frame import (
-    COLUMNS,
-    ELEMENTS,
-    Frame,
-    Place,
-    from_bfloat,
-)
+from litelower_lowering.backends.jit.codegen.frame import COLUMNS, Frame, Place
 from litelower_lowering.backends.jit.codegen.ir import Index, Vec, join
 from litelower_lowering.backends.jit.ir.views import Buffer, View, merge_axes
+from litelower_lowering.backends.jit.kernels import dots
 from litelower_lowering.backends.jit.kernels.base import (
     JitKernel,
     box_reach,
-    constant_view,
     floor_power_of_two,
     tile_ranges,
 )
-from litelower_lowering.backends.jit.kernels.packing import Filter, Layout, pack
+from litelower_lowering.backends.jit.kernels.packing import (
+    PACKED_BITS,
+    Filter,
+    PanelLayout,
+    Panels,
+    pack,
+)
 from litelower_lowering.backends.jit.kernels.tiling import Problem, RegisterTile, ranked_tiles
 from litelower_lowering.backends.jit.targets import Target
 from litelower_models.graph import Array, Shape
 
 _FETCHING_ROWS = 8
 _UNROLLED_PRODUCTS = 32
+
+
+class TileCode(NamedTuple):
+    """Where the register tile that is being written lies, and how it reads its other factor."""
+
+    row: Index
+    pixels: Sequence[Sequence[Index]]
+    group: Index
+    block: Index  # of channels
+    factors: dots.Factors
+    panels: Panels | None = None
 
 
 @dataclass(eq=False)
@@ -46,9 +57,12 @@ class ContractionKernel(JitKernel):
 
     source: View
     weights: Filter | View
-    layout: Layout | None = field(default=None, init=False)  # of packed weights
+    layout: PanelLayout | None = field(default=None, init=False)  # of packed weights
     choice: RegisterTile = field(init=False, repr=False)
     is_weights_outer: bool = field(default=False, init=False)
+    fetches_ahead: bool = field(default=False, init=False)
+
+    sum_registers: ClassVar[int] = 1
 
     @property
     def tiles(self) -> Shape:
@@ -93,26 +107,27 @@ class ContractionKernel(JitKernel):
             may_scatter=isinstance(weights, Filter),
             has_separate_add=target.has_separate_add and buffer.storage != "float32",
             has_offset=isinstance(weights, Filter) and weights.needs_offset(buffer.storage),
+            is_packed=isinstance(weights, Filter) and weights.narrow in PACKED_BITS,
+            sum_registers=self.sum_registers,
         )
         return ranked_tiles(problem, target)
 
     def apply(self, choice: RegisterTile, target: Target) -> Self:
         kernel = super().apply(choice, target)
         if isinstance(self.weights, Filter):
-            kernel.pack(target, self.weights)
+            kernel.layout, kernel.weights = kernel.pack(target, self.weights)
+            nbytes, rows = kernel.weights.buffer.nbytes, kernel.rows()
+            kernel.is_weights_outer = nbytes > target.cache_bytes // 8 or rows < 4
+            is_far = self.weights.is_far or (nbytes > target.cache_bytes and rows > 1)
+            kernel.fetches_ahead = is_far and kernel.is_weights_outer
         return kernel
 
-    def pack(self, target: Target, weights: Filter) -> None:
-        run, buffer, tile = self.packed_run(), self.source.buffer, self.choice
-        is_streamed = math.prod(self.out.shape[:-2]) <= 2 * tile.rows <= 8
-        key = buffer.storage, buffer.zero, run, tile, is_streamed
-        if key not in weights.packings:
-            layout, packed = pack(weights, buffer, run, tile, target.lanes, is_streamed)
-            weights.packings[key] = layout, constant_view(packed)
-        self.layout, self.weights = weights.packings[key]
-        self.is_weights_outer = (
-            self.weights.buffer.nbytes > target.cache_bytes // 8 or self.rows() < 4
-        )
+    def pack(self, target: Target, weights: Filter) -> tuple[PanelLayout, View]:
+        # Where each weight is used so few times, reading it is the cost.
+        is_streamed = math.prod(self.out.shape[:-2]) <= 2 * self.choice.rows <= 8
+        if is_streamed and weights.is_int8 and self.source.buffer.storage in ("int16", "float32"):
+            weights = replace(weights, narrow=weights.narrow or "int8")
+        return pack(weights, self.source.buffer, self.packed_run(), self.choice.fold, target)
 
     def packed_run(self) -> int:
         """How many weights each channel has for one run of neighbouring inputs."""
@@ -120,8 +135,7 @@ class ContractionKernel(JitKernel):
 
     def overreach(self) -> dict[Buffer, int]:
         run, buffer = self.packed_run(), self.source.buffer
-        step = self.choice.fold * 4 // buffer.item_bytes
-        return {buffer: run + -run % step - self.source.shape[-1]}
+        return {buffer: run + -run % self._advance - self.source.shape[-1]}
 
     def _folds(self, target: Target, run: int, unit: int) -> Iterator[int]:
         yield 1
@@ -133,7 +147,7 @@ class ContractionKernel(JitKernel):
                     yield fold
 
     def parameters(self) -> Hashable:
-        return self.layout, self.is_weights_outer
+        return self.layout, self.is_weights_outer, self.fetches_ahead
 
     def grid(self) -> list[tuple[int, int]]:
         if self.choice.is_scattered:
@@ -187,11 +201,6 @@ class ContractionKernel(JitKernel):
                     with code.when(is_this), self.each_row(frame) as row:
                         emit(row, *at)
 
-    def _fetches_ahead(self, target: Target) -> bool:
-        """Whether the weights are so large that they may be far away, and there is time to ask."""
-        nbytes = self.inputs()[1].buffer.nbytes
-        return self.columns() > 1 and self.rows() > 1 and nbytes > target.cache_bytes
-
     def _pixels(self, row: Index) -> list[list[Index]]:
         """The coordinates of each of a tile's rows."""
         *outer, first = self.corner(row)
@@ -212,32 +221,30 @@ class ContractionKernel(JitKernel):
         """One register tile. `firsts` has the first channel of each of its vectors."""
         code, layout, weights, pixels = frame.code, self.layout, self.weights, self._pixels(row)
         assert isinstance(weights, View)
-        storage, lanes = self.source.buffer.storage, frame.target.lanes
+        lanes = frame.target.lanes
         per_vector = min(lanes // self.choice.fold, self.out.shape[-1])
-        summed = "float" if "float" in storage else "i32"
-        if layout is None:
-            factor_count = len(firsts)
-            initial = [code.constant(0, summed, per_vector)] * factor_count
-        else:
-            factor_count = len(firsts) + layout.has_offset
-            panel = frame.address(weights, [layout.panel_start(group, block)])
-            biases = (
-                code.address(panel, Index(None, i * lanes), "i32") for i in range(factor_count)
-            )
-            initial = [code.load(bias, summed, lanes, changes=True) for bias in biases]
+        is_float = "float" in self.source.buffer.storage or (layout and layout.scale)
+        summed = "float" if is_float else "i32"
 
-        def factors(step: Index) -> Iterator[Vec]:
-            for i in range(factor_count):
-                if layout is None:
-                    place = Place([*pixels[0], group, step, firsts[i]], -1, per_vector)
-                    yield frame.value(weights, place).repeat(per_vector)
-                else:
-                    yield layout.read(code, panel, factor_count, step, i)
-            if layout and self._fetches_ahead(frame.target) and step.constant % 2 == 0:
-                rows = min(self.rows(), _FETCHING_ROWS)
-                layout.fetch_next(code, panel, factor_count, step, divmod(row, rows)[1], rows)
+        def factors(step: Index) -> list[Vec]:
+            places = (Place([*pixels[0], group, step, first], -1, per_vector) for first in firsts)
+            return [frame.value(weights, place).repeat(per_vector) for place in places]
 
-        sums = self.emit_sums(frame, pixels, (group, block), initial * len(pixels), factors)
+        tile = TileCode(row, pixels, group, block, factors)
+        initial = [code.constant(0, summed, lanes if layout else per_vector)] * len(firsts)
+        if layout:
+            base, number = frame.address(weights, []), block * self.choice.vectors
+            panels = Panels(code, layout, base, group, number, len(firsts))
+            tile = tile._replace(factors=panels.weights, panels=panels)
+            initial = initial if layout.shift else panels.biases(summed)
+        sums, factor_count = self.emit_sums(frame, tile, initial * len(pixels)), len(initial)
+        if layout and layout.shift:
+            biases, shift = panels.biases(summed) * len(pixels), layout.shift
+            sums = [
+                total * 0.5**shift if is_float else total.binary("ashr", shift) for total in sums
+            ]
+            if layout.has_bias:
+                sums = [total + bias for total, bias in zip(sums, biases, strict=True)]
         widest = 2 * lanes
         results = []
         for number, pixel in enumerate(pixels):
@@ -255,46 +262,63 @@ class ContractionKernel(JitKernel):
                 results.append((place, total))
         frame.write_all(self.out, self.expr, results)
 
-    def emit_sums(
+    def emit_sums(self, frame: Frame, tile: TileCode, sums: list[Vec]) -> list[Vec]:
+        """Add a tile's products to `sums`."""
+        steps = -(-self.source.shape[-1] // self._advance)
+        with self.each_run(frame, sums) as (at, run, sums):
+            before = run * (self.layout.steps if self.layout else steps)
+            sums[:] = self.add_steps(frame, tile, sums, (at, before), Index(), steps)
+        return sums
+
+    @property
+    def _advance(self) -> int:
+        """How many inputs a step takes."""
+        return self.choice.fold * 4 // self.source.buffer.item_bytes
+
+    def add_steps(
         self,
         frame: Frame,
-        pixels: Sequence[Sequence[Index]],
-        column: tuple[Index, Index],
+        tile: TileCode,
         sums: list[Vec],
-        factors: Callable[[Index], Iterator[Vec]],
+        run: tuple[Sequence[Index], Index],
+        first: Index,
+        count: int,
     ) -> list[Vec]:
-        """Add a tile's products to `sums`. `column` is its group and its block of channels."""
-        code, source, fold, group = frame.code, self.source, self.choice.fold, column[0]
-        run, storage = source.shape[-1], source.buffer.storage
-        advance = fold * 4 // source.buffer.item_bytes
-        steps, lanes = -(-run // advance), sums[0].lanes
+        """Add `count` steps of a run, which is given by its coordinates and the steps before it."""
+        code, source, layout, (at, before) = frame.code, self.source, self.layout, run
 
-        def accumulate(
-            sums: list[Vec], at: Sequence[Index], before: Index, step: Index
-        ) -> list[Vec]:
+        def inputs(step: Index) -> Iterator[Vec]:
+            for pixel in tile.pixels:
+                yield frame.address(source, [*pixel, tile.group, *at, step * self._advance])
+
+        def add(sums: list[Vec], steps: Sequence[Index]) -> list[Vec]:
             with code.scope():
-                row_factors = list(factors(before * steps + step))
-                updated: list[Vec] = []
-                for pixel in pixels:
-                    address = frame.address(source, [*pixel, group, *at, step * advance])
-                    element = "float" if storage == "float32" else "i32"
-                    inputs = code.load(address, element, fold).repeat(lanes)
-                    row = sums[len(updated) : len(updated) + len(row_factors)]
-                    updated += _accumulate(frame.target, storage, row, inputs, row_factors)
-            return updated
+                self.fetch_next(tile, [before + step for step in steps])
+                return dots.add_products(
+                    frame.target, source.buffer.storage, self.choice.fold, sums, steps, inputs,
+                    lambda step: tile.factors(before + step),
+                )  # fmt: skip
 
         most = max(_UNROLLED_PRODUCTS // len(sums), 1)
-        unroll = steps if steps <= 2 * most else floor_power_of_two(most)
-        if len(sums) == len(pixels) > 6:  # LLVM spills the sums of a tall tile that is unrolled
+        unroll = count if count <= 2 * most else floor_power_of_two(most)
+        if len(sums) == len(tile.pixels) > 6:  # LLVM spills the sums of a tall, unrolled tile
             unroll = 1
-        with self.each_run(frame, sums) as (at, before, sums):
-            with code.loop(0, steps - steps % unroll, unroll, sums) as inner:
-                for i in range(unroll):
-                    inner.carried = accumulate(inner.carried, at, before, inner.index + i)
-            sums[:] = inner.carried
-            for step in range(steps - steps % unroll, steps):
-                sums[:] = accumulate(sums, at, before, Index(None, step))
-        return sums
+        if layout and layout.bits:
+            unroll = (
+                dots.MOST_SHORT_STEPS if layout.stays_small else unroll + -unroll % layout.fields
+            )
+        if whole := count - count % unroll:
+            with code.loop(0, whole, unroll, sums) as loop:
+                loop.carried = add(loop.carried, [first + loop.index + i for i in range(unroll)])
+            sums = loop.carried
+        return add(sums, [first + i for i in range(whole, count)]) if whole < count else sums
+
+    def fetch_next(self, tile: TileCode, steps: Sequence[Index]) -> None:
+        """The first few tiles that use some weights each ask for a part of the next ones."""
+        if self.fetches_ahead and self.layout and tile.panels:
+            parts = min(self.rows(), _FETCHING_ROWS)
+            total = self.layout.steps * math.prod(self.source.shape[len(self.out.shape) - 1 : -1])
+            tile.panels.fetch_next(steps, total, divmod(tile.row, parts)[1], parts)
 
     @contextmanager
     def each_run(
@@ -311,6 +335,32 @@ class ContractionKernel(JitKernel):
                 loop.carried = sums
 
 
+class BlockContraction(ContractionKernel):
+    """For a dense layer whose weights have a scale for each block of the depth. It gives floats."""
+
+    sum_registers = 2
+
+    def _folds(self, target: Target, run: int, unit: int) -> Iterator[int]:
+        yield 1
+
+    def emit_sums(self, frame: Frame, tile: TileCode, sums: list[Vec]) -> list[Vec]:
+        code, layout = frame.code, self.layout
+        assert layout is not None and tile.panels is not None
+        element, steps = (
+            "float" if layout.element == "float" else "i32",
+            layout.steps // layout.blocks,
+        )
+        with code.loop(0, layout.blocks, 1, sums) as block:
+            zeros = [code.constant(0, element, layout.lanes)] * len(sums)
+            parts = self.add_steps(frame, tile, zeros, ((), Index()), block.index * steps, steps)
+            scales = tile.panels.scales(block.index) * len(tile.pixels)
+            block.carried = [
+                part.cast("sitofp", "float").fma(scale, total)
+                for part, scale, total in zip(parts, scales, block.carried, strict=True)
+            ]
+        return block.carried
+
+
 def _stretches(firsts: Sequence[Index], per_vector: int, most: int) -> Iterator[tuple[int, int]]:
     """Runs of vectors whose channels follow one another, as a first vector and a count."""
     first = 0
@@ -320,32 +370,3 @@ def _stretches(firsts: Sequence[Index], per_vector: int, most: int) -> Iterator[
             count //= 2
         yield first, count
         first += count
-
-
-def _accumulate(
-    target: Target, storage: str, sums: Sequence[Vec], inputs: Vec, factors: Sequence[Vec]
-) -> list[Vec]:
-    """Add to each lane of each sum the products of what that lane holds in two other vectors."""
-    pairs, name = list(zip(sums, factors, strict=True)), target.dot(storage)
-    if name is None:
-        return [inputs.fma(factor, total) for total, factor in pairs]
-    element = "bfloat" if name and storage == "bfloat16" else ELEMENTS[storage]
-    code, lanes, inputs = inputs.code, inputs.lanes, inputs.bits_as(element)
-    if target.has_separate_add:
-        return [total + code.call(name, [inputs, factor], "i32", lanes) for total, factor in pairs]
-    if name:
-        return [
-            code.call(name, [t, inputs, f.bits_as(element)], t.element, lanes) for t, f in pairs
-        ]
-    return [_written_out(storage, total, inputs, factor) for total, factor in pairs]
-
-
-def _written_out(storage: str, total: Vec, inputs: Vec, factor: Vec) -> Vec:
-    if storage == "bfloat16":
-        products = from_bfloat(inputs) * from_bfloat(factor)
-    else:
-        products = inputs.resize("i32", signed=storage != "uint8") * factor.resize("i32")
-    unit = products.lanes // total.lanes
-    for part in range(unit):
-        total += products.pick(range(part, products.lanes, unit))
-    return total

@@ -1,23 +1,29 @@
 """Lay constant weights out in the order in which a contraction reads them.
 
-Each block of channels has a panel: a vector of biases for each vector of channels, and then, for
-each step along the depth, a vector of weights for each vector of channels.
+Each vector of channels has a panel: its biases, the scales of its blocks, and then a vector of
+weights for each step along the depth. A register tile reads several panels side by side, so tiles
+of every shape share one packing. Weights below a byte stay so: each byte holds several steps'.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from litelower_lowering.backends.jit.codegen.frame import ELEMENTS
-from litelower_lowering.backends.jit.codegen.ir import Function, Index, Vec
+from litelower_lowering.backends.jit.codegen.ir import BYTES, Function, Index, Vec
 from litelower_lowering.backends.jit.ir.views import Buffer, View
-from litelower_lowering.backends.jit.kernels.tiling import RegisterTile
-from litelower_lowering.execution.alignment import ALIGNMENT, aligned_zeros
+from litelower_lowering.backends.jit.kernels.base import constant_view
+from litelower_lowering.backends.jit.targets import Target
+from litelower_lowering.execution.alignment import ALIGNMENT
+from litelower_lowering.execution.weights import Shelf
 from litelower_models.graph import Array
+
+PACKED_BITS = {"int4": 4, "int2": 2}
+_SLAB_ELEMENTS = 2**18  # packed at a time, so that the steps of packing stay in the cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,126 +33,224 @@ class Filter:
     values: Callable[[], Array]  # [groups, channels, depth...]
     bias: Array | None = None  # [groups, channels], in the units of the sums
     zero_point: int = 0  # of int8 values
-    packings: dict[Hashable, tuple[Layout, View]] = field(default_factory=dict)
+    shelf: Shelf = field(default_factory=Shelf)
+    narrow: str | None = None  # a type that they keep in memory, to be widened as they are read
+    is_int8: bool = False  # whether they could stay int8, with no zero point
+    block_scales: Array | None = None  # [channels, blocks along the depth], for one group
+    needs_totals: bool = False
+    is_far: bool = False  # whether the model's other weights push them out of the cache
 
     def part(self, axis: int, start: int, count: int) -> Filter:
         """Some of the depth. The first part has the bias."""
         chosen = (*[slice(None)] * axis, slice(start, start + count))
-        return Filter(lambda: self.values()[chosen], None if start else self.bias, self.zero_point)
+        return replace(
+            self,
+            values=lambda: self.values()[chosen],
+            bias=None if start else self.bias,
+            shelf=self.shelf.part(axis, start, count),
+        )
 
     def needs_offset(self, storage: str) -> bool:
         """Byte weights cannot hold their zero point, so one more vector sums its products."""
         return storage in ("int8", "uint8") and self.zero_point != 0
 
+    def totals(self, values: Array | None = None) -> Array:
+        """What each channel's sum is where every input is 1."""
 
-class Layout(NamedTuple):
+        def add_up() -> Array:
+            given, scales = self.values() if values is None else values, self.block_scales
+            blocks = given.reshape(*given.shape[:2], 1 if scales is None else scales.shape[1], -1)
+            sums = np.einsum("gcbk->gcb", blocks, dtype=np.int32).astype(np.float32)
+            return np.asarray((sums if scales is None else sums * scales).sum(axis=2))
+
+        return self.shelf.get("totals", add_up)
+
+
+class PanelLayout(NamedTuple):
     lanes: int
     vectors: int  # in one group
-    panel_words: int
-    group_words: int
-    has_offset: bool
-    element: str
-    is_narrowed: bool  # stored as bytes and widened as they are read
+    steps: int  # of one run, with those that fill its last bytes
+    body_start: int
+    panel_bytes: int
+    has_offset: bool  # a last panel holds the weights' zero point
+    element: str  # what is multiplied
+    stored: str
+    has_bias: bool
+    blocks: int
+    scale: str | None  # the element of the blocks' scales
+    bits: int | None  # of weights below a byte
+    # Such weights are read into the top of their bytes, unless their products must stay small.
+    stays_small: bool
 
-    def panel_start(self, group: Index, block: Index) -> Index:
-        return group * self.group_words + block * self.panel_words
+    @property
+    def fields(self) -> int:
+        """How many steps share their bytes."""
+        return 8 // (self.bits or 8)
 
-    def read(self, code: Function, panel: Vec, vectors: int, step: Index, vector: int) -> Vec:
-        count = self.lanes * {"i8": 4, "float": 1}.get(self.element, 2)
-        stored = "i8" if self.is_narrowed else self.element
-        weights = code.address(panel, Index(None, vectors * self.lanes), "i32")
-        loaded = code.load(
-            code.address(weights, (step * vectors + vector) * count, stored), stored, count
-        )
-        if self.is_narrowed and self.element == "float":
-            return loaded.resize("i32").cast("sitofp", "float")
-        return loaded.resize(self.element) if self.is_narrowed else loaded
+    @property
+    def shift(self) -> int:
+        """By how many bits the products are too large."""
+        return 0 if self.stays_small else 8 - (self.bits or 8)
 
-    def fetch_next(
-        self, code: Function, panel: Vec, vectors: int, step: Index, part: Index, parts: int
+
+class Panels:
+    """The code that reads `count` neighbouring panels, from number `first` of a group on."""
+
+    def __init__(
+        self, code: Function, layout: PanelLayout, base: Vec, group: Index, first: Index, count: int
     ) -> None:
-        """Prefetch one part of the next panel, a little at each step."""
-        nbytes = 4 * self.panel_words
-        ahead = part * (nbytes // parts) + step * -(-4 * self.lanes * vectors // parts) + nbytes
-        code.prefetch(code.address(panel, ahead))
+        self._code, self._layout, size = code, layout, layout.panel_bytes
+        base = code.address(base, group * ((layout.vectors + layout.has_offset) * size))
+        self._first, self._bytes = code.address(base, first * size), count * size
+        self._starts = [(self._first, number * size) for number in range(count)]
+        self._starts += [(base, layout.vectors * size)] * layout.has_offset
+
+    def biases(self, element: str) -> list[Vec]:
+        if not self._layout.has_bias:
+            return [self._code.constant(0, element, self._layout.lanes)] * len(self._starts)
+        return self._load(Index(), element, self._layout.lanes)
+
+    def scales(self, block: Index) -> list[Vec]:
+        lanes, element = self._layout.lanes, self._layout.scale
+        assert element is not None
+        stored = self._load(block * (lanes * BYTES[element]) + 4 * lanes, element, lanes)
+        return [each.cast("fpext", "float") for each in stored]
+
+    def weights(self, step: Index) -> list[Vec]:
+        """The variable part of `step` is a multiple of the layout's `fields`."""
+        layout = self._layout
+        count = 4 * layout.lanes // BYTES[layout.element]
+        nbytes = count * BYTES[layout.stored]
+        number, field = divmod(step.constant, layout.fields)
+        at = Index(step.variable) * (nbytes // layout.fields) + (
+            number * nbytes + layout.body_start
+        )
+        return [self._widened(each, field) for each in self._load(at, layout.stored, count)]
+
+    def fetch_next(self, steps: Sequence[Index], total: int, part: Index, parts: int) -> None:
+        """Ask for one part of the next panels, a little at each of the `total` steps."""
+        rate = -(-self._bytes // (parts * total))
+        ahead = part * (self._bytes // parts) + steps[0] * rate + self._bytes
+        for line in range(0, rate * len(steps), ALIGNMENT):
+            self._code.prefetch(self._code.address(self._first, ahead + line))
+
+    def _load(self, at: Index, element: str, count: int) -> list[Vec]:
+        code = self._code
+        return [
+            code.load(code.address(base, at + offset), element, count)
+            for base, offset in self._starts
+        ]
+
+    def _widened(self, stored: Vec, field: int) -> Vec:
+        layout = self._layout
+        if bits := layout.bits:
+            pairs, ones = stored.bits_as("i16"), 2**bits - 1  # no instruction shifts bytes
+            if layout.stays_small:
+                lowered = pairs.binary("lshr", field * bits).bits_as("i8")
+                return lowered.binary("and", ones) - 2 ** (bits - 1)
+            raised = pairs.binary("shl", 8 - bits - field * bits).bits_as("i8")
+            stored = raised.binary("and", (ones << 8 - bits) - 256)
+        if layout.stored == layout.element:
+            return stored
+        if layout.stored == "half":
+            return stored.cast("fpext", "float")
+        is_float = layout.element == "float"
+        return stored.resize("i32").cast("sitofp", "float") if is_float else stored.resize("i16")
 
 
 def pack(
-    weights: Filter, source: Buffer, run: int, tile: RegisterTile, lanes: int, is_streamed: bool
-) -> tuple[Layout, Array]:
-    """`is_streamed` says that each weight is used so few times that reading it is the cost."""
-    storage, per_vector = source.storage, lanes // tile.fold
-    values = weights.values()
-    groups, channels = values.shape[:2]
-    values = values.reshape(groups, channels, -1, run)
-    biases = _biases(weights, values, source)
-    has_offset = weights.needs_offset(storage)
-    is_narrowed = (
-        is_streamed and values.dtype == np.int8 and not weights.zero_point
-    ) and storage in ("int16", "float32")
-    if not is_narrowed and storage not in ("int8", "uint8"):
-        values = _widened(values, weights.zero_point, storage)
-    advance = tile.fold * 4 // source.item_bytes
-
-    def in_steps(values: Array) -> Array:
-        """[groups, channels, steps], where an item is all that a channel has in one step."""
-        if run % advance:
-            values = np.pad(values, [(0, 0)] * 3 + [(0, -run % advance)])
-        flat = np.ascontiguousarray(values).reshape(*values.shape[:2], -1)
-        item = advance * flat.itemsize
-        return flat.view(f"u{item}" if item <= 8 else f"V{item}")
-
-    items = in_steps(values)
-    if channels < per_vector:
-        spare = np.zeros((groups, per_vector - channels, items.shape[2]), items.dtype)
-        items = np.concatenate([items, spare], axis=1)
-        biases = np.pad(biases, [(0, 0), (0, per_vector - channels)])
-    vectors, steps = -(-channels // per_vector), items.shape[2]
-    vector_bytes = 4 * lanes + steps * per_vector * items.itemsize
-    blocks = -(-vectors // tile.vectors)
-    panel_bytes = -(-(tile.vectors + has_offset) * vector_bytes // ALIGNMENT) * ALIGNMENT
-    packed = aligned_zeros(groups * blocks * panel_bytes)
-    panels = packed.reshape(groups, blocks, panel_bytes)
-
-    def fill(panels: Array, chosen: slice | Array, width: int) -> None:
-        """Write blocks of `width` channels each."""
-        lead, wide = panels.shape[:2], width + has_offset * per_vector
-        head = panels[..., : 4 * wide * tile.fold].view(biases.dtype).reshape(*lead, wide, -1)
-        head[..., :width, 0] = biases[:, chosen].reshape(*lead, width)
-        body = panels[..., 4 * wide * tile.fold :][..., : steps * wide * items.itemsize]
-        body = body.view(items.dtype).reshape(*lead, steps, wide)
-        body[..., :width] = items[:, chosen].reshape(*lead, width, steps).swapaxes(2, 3)
-        if has_offset:
-            offsets = np.full((1, 1, *values.shape[2:]), weights.zero_point, np.int8)
-            body[..., width:] = in_steps(offsets)[..., None]
-
-    width = tile.vectors * per_vector
-    regular = channels // width
-    if regular:
-        fill(panels[:, :regular], slice(regular * width), width)
-    if regular < blocks:
-        starts = np.arange(regular * width, channels, per_vector).clip(
-            max=items.shape[1] - per_vector
-        )
-        chosen = (starts[:, None] + np.arange(per_vector)).ravel()
-        fill(panels[:, regular:], chosen, chosen.size)
-    words = panel_bytes // 4
-    layout = Layout(
-        lanes, vectors, words, blocks * words, has_offset, ELEMENTS[storage], is_narrowed
-    )
-    return layout, packed
+    weights: Filter, source: Buffer, run: int, fold: int, target: Target
+) -> tuple[PanelLayout, View]:
+    """For a source whose neighbouring inputs come in runs of `run`."""
+    key = source.storage, source.zero, run, fold, weights.narrow, target.name
+    return weights.shelf.get(key, lambda: _Packer(weights, source, run, fold, target).pack())
 
 
-def _biases(weights: Filter, values: Array, source: Buffer) -> Array:
-    given = np.zeros(values.shape[:2], np.int8) if weights.bias is None else weights.bias
-    if "float" in source.storage:
-        return given.astype(np.float32)
-    if source.zero:
-        # The stored zero point's products are the same everywhere, so the bias takes them away.
-        depth = values.shape[2] * values.shape[3]
-        sums = values.sum(axis=(2, 3), dtype=np.int32).astype(np.int64) - depth * weights.zero_point
-        given = given - source.zero * sums
-    return given.astype(np.int32)
+class _Packer:
+    def __init__(self, weights: Filter, source: Buffer, run: int, fold: int, target: Target):
+        self._weights, self._source, self._run, self._fold = weights, source, run, fold
+        self._lanes, self._advance = target.lanes, fold * 4 // source.item_bytes
+        self._bits = PACKED_BITS.get(weights.narrow or "")
+        self._fields = 8 // (self._bits or 8)
+        self._stays_small = bool(self._bits) and target.has_short_sums(source.storage)
+
+    def pack(self) -> tuple[PanelLayout, View]:
+        weights, per_vector = self._weights, self._lanes // self._fold
+        values = weights.values()
+        if weights.needs_totals:
+            weights.totals(values)
+        groups, channels = values.shape[:2]
+        values = values.reshape(groups, channels, -1, self._run)
+        layout = self._layout(-(-channels // per_vector), values.shape[2])
+        count = layout.vectors + layout.has_offset
+        memory = weights.shelf.store.allocate(groups * count * layout.panel_bytes)
+        panels = memory.reshape(groups, count, layout.panel_bytes)
+        # The last vector moves back to end at the last channel. A lone short one repeats that.
+        starts = np.arange(0, channels, per_vector).clip(max=max(channels - per_vector, 0))
+        chosen = (starts[:, None] + np.arange(per_vector)).clip(max=channels - 1)
+        slab = max(_SLAB_ELEMENTS * layout.vectors // values.size, 1)
+        for first in range(0, layout.vectors, slab):
+            some = chosen[first : first + slab]
+            self._fill(layout, panels[:, first : first + len(some)], values[:, some], some)
+        if layout.has_offset:
+            points = np.full((1, 1, per_vector, *values.shape[2:]), weights.zero_point, np.int8)
+            self._fill_body(layout, panels[:, -1:], points)
+        weights.shelf.store.release_files(memory.size)
+        return layout, constant_view(memory)
+
+    def _layout(self, vectors: int, runs: int) -> PanelLayout:
+        weights, lanes, element = self._weights, self._lanes, ELEMENTS[self._source.storage]
+        stored = {None: element, "float16": "half"}.get(weights.narrow, "i8")
+        steps = -(-self._run // (self._advance * self._fields)) * self._fields
+        scales, scale = weights.block_scales, None
+        start = vector_bytes = 4 * lanes
+        if scales is not None:
+            scale = "half" if scales.dtype == np.float16 else "float"
+            start += lanes * scales[0].nbytes + -lanes * scales[0].nbytes % vector_bytes
+        size = start + runs * steps // self._fields * vector_bytes * BYTES[stored] // BYTES[element]
+        has_offset = weights.needs_offset(self._source.storage)
+        return PanelLayout(
+            lanes, vectors, steps, start, size + -size % vector_bytes, has_offset, element, stored,
+            weights.bias is not None or self._source.zero != 0,
+            1 if scales is None else scales.shape[1], scale, self._bits, self._stays_small,
+        )  # fmt: skip
+
+    def _fill(self, layout: PanelLayout, panels: Array, values: Array, channels: Array) -> None:
+        """`values` is [groups, vectors, channels of a vector, runs, run]."""
+        weights, source, head = self._weights, self._source, 4 * self._lanes
+        biases = 0 if weights.bias is None else weights.bias[:, channels]
+        if source.zero:
+            # The stored zero point's products are the same everywhere, so the bias takes them away.
+            sums = np.einsum("gvcrk->gvc", values, dtype=np.int32).astype(np.int64)
+            biases = biases - source.zero * (sums - values[0, 0, 0].size * weights.zero_point)
+        is_float = "float" in source.storage or layout.scale
+        panels[..., :head].view(np.float32 if is_float else np.int32)[..., :: self._fold] = biases
+        if weights.block_scales is not None:
+            scales = weights.block_scales[channels].swapaxes(1, 2).reshape(len(channels), -1)
+            panels[..., head : head + scales[0].nbytes].view(scales.dtype)[...] = scales
+        if not weights.narrow and source.storage not in ("int8", "uint8"):
+            values = _widened(values, weights.zero_point, source.storage)
+        self._fill_body(layout, panels, values)
+
+    def _fill_body(self, layout: PanelLayout, panels: Array, values: Array) -> None:
+        if missing := layout.steps * self._advance - self._run:
+            values = np.pad(values, [(0, 0)] * 4 + [(0, missing)])
+        flat = np.ascontiguousarray(values).reshape(*values.shape[:3], -1)
+        item = self._advance * flat.itemsize  # all that a channel has in one step
+        if bits := self._bits:
+            flat = self._in_fields(flat + np.int8(self._stays_small << bits - 1), bits, item)
+        items = flat.view(f"u{item}" if item <= 8 else f"V{item}").swapaxes(2, 3)
+        body = panels[..., layout.body_start :][..., : items[0, 0].nbytes].view(items.dtype)
+        body.reshape(*panels.shape[:2], *items.shape[2:])[...] = items
+
+    def _in_fields(self, flat: Array, bits: int, item: int) -> Array:
+        word = min(item, 8)
+        words = (flat & np.int8(2**bits - 1)).view(f"u{word}")
+        steps = words.reshape(-1, self._fields, item // word)
+        joined = steps[:, 0].copy()
+        for number in range(1, self._fields):
+            joined |= steps[:, number] << words.dtype.type(number * bits)
+        return np.asarray(joined.reshape(*flat.shape[:3], -1).view(np.uint8))
 
 
 def _widened(values: Array, zero_point: int, storage: str) -> Array:

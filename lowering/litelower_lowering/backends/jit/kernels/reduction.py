@@ -123,6 +123,30 @@ class AxisKernel(JitKernel):
                 loop.carried = carried
         return carried
 
+    def stash(
+        self, frame: Frame, *, is_needed: bool = True
+    ) -> tuple[Callable[[Index, Vec], Vec], Callable[[Index, Callable[[], Vec]], Vec]]:
+        """Keep a line's vectors on the stack, and get them back. A long line is computed again."""
+        code, width = frame.code, self.choice.width
+        floats = width * (-(-self.line[-1] // width) if self.choice.is_along else self.line[-1])
+        stack = (
+            code.reserve(4 * floats) if is_needed and 4 * floats <= _LARGEST_STACK_BYTES else None
+        )
+
+        def keep(number: Index, value: Vec) -> Vec:
+            if stack:
+                code.store(code.address(stack, number * width, "float"), value)
+            return value
+
+        def kept(number: Index, again: Callable[[], Vec]) -> Vec:
+            if stack is None:
+                return again()
+            return code.load(
+                code.address(stack, number * width, "float"), "float", width, changes=True
+            )
+
+        return keep, kept
+
     def collapse(self, value: Vec, combine: Combine) -> Vec:
         """One value for each line."""
         return value.fold(COMBINE[combine]) if self.choice.is_along else value
@@ -200,21 +224,7 @@ class SoftmaxKernel(AxisKernel):
         return super().operations() + 16 * self.out.size
 
     def emit(self, frame: Frame) -> None:
-        code, width = frame.code, self.choice.width
-        floats = width * (-(-self.line[-1] // width) if self.choice.is_along else self.line[-1])
-        stash = code.reserve(4 * floats) if 4 * floats <= _LARGEST_STACK_BYTES else None
-
-        def keep(number: Index, value: Vec) -> Vec:
-            if stash:
-                code.store(code.address(stash, number * width, "float"), value)
-            return value
-
-        def kept(number: Index, again: Callable[[], Vec]) -> Vec:
-            if stash is None:
-                return again()
-            return code.load(
-                code.address(stash, number * width, "float"), "float", width, changes=True
-            )
+        width, (keep, kept) = self.choice.width, self.stash(frame)
 
         def below_peak(value: Vec) -> Vec:
             return value - peak if self.factor == 1 else (value - peak) * self.factor

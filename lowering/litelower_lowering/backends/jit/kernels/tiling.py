@@ -40,6 +40,8 @@ class Problem(NamedTuple):
     may_scatter: bool
     has_separate_add: bool  # a product needs a register before it is added
     has_offset: bool  # one more vector sums the products of the weights' zero point
+    is_packed: bool  # weights below a byte need a mask, and registers to be unpacked from
+    sum_registers: int  # two where each block's sums are scaled into the totals
 
 
 @lru_cache(1024)
@@ -54,9 +56,14 @@ def _tiles(problem: Problem, target: Target) -> Iterator[RegisterTile]:
     for fold, is_scattered in product(problem.folds if is_narrow else [1], scatterings):
         pixels = problem.length * (problem.lines if is_scattered else 1)
         most_vectors = _MOST_VECTORS if pixels < 4 else _MOST_VECTORS // 2
+        if problem.is_packed or problem.sum_registers > 1:
+            most_vectors = min(most_vectors, target.registers // 4)
         for vectors in range(1, min(-(-problem.channels * fold // target.lanes), most_vectors) + 1):
             weights = vectors + problem.has_offset
-            room = (target.registers - weights - 1 - problem.has_separate_add) // weights
+            taken = (weights + 1) * (1 + problem.is_packed) + problem.has_separate_add
+            # Beside short sums the totals wait in memory.
+            copies = 1 if problem.has_separate_add else problem.sum_registers
+            room = (target.registers - taken) // (weights * copies)
             # A single row uses each weight once, so weights need no registers.
             most = max(min(room, pixels, _MOST_SCATTERED_ROWS if is_scattered else _MOST_ROWS), 1)
             for rows in {balanced(pixels, most), balanced(pixels, most - 1)}:
@@ -81,9 +88,11 @@ def _tile_cycles(problem: Problem, target: Target, tile: RegisterTile) -> float:
     """A step loads an input for each row and a vector of weights for each vector of channels."""
     costs, weights = target.costs, tile.vectors + problem.has_offset
     sums, loads = tile.rows * weights, tile.rows + weights
+    weight_cycles = costs.weight_cycles / (1 + problem.is_packed)
     busiest = max(
-        sums / costs.products_per_cycle, loads * costs.load_cycles, weights * costs.weight_cycles
+        sums / costs.products_per_cycle, loads * costs.load_cycles, weights * weight_cycles
     )
+    busiest += problem.is_packed * weights * costs.unpack_cycles
     wait = 1 if problem.has_separate_add else costs.product_latency  # for the step before
     step = max(busiest + loads * costs.decode_cycles, wait)
     ending = costs.tile_cycles + sums * (costs.store_cycles + (tile.fold > 1) * costs.fold_cycles)

@@ -342,7 +342,10 @@ def _choose(conv: ContractionKernel, target: Target) -> _Scheme | None:
         return (scheme.size + 2) ** 2 * (tiles * (products + transforms / target.lanes) + fetch)
 
     best = min([None, *schemes], key=cost)
-    return best if best and (buffer.limits or _is_dense(conv.weights.values()[0])) else None
+    weights = conv.weights
+    if best is None or buffer.limits:
+        return best
+    return best if weights.shelf.get("is dense", lambda: _is_dense(weights.values()[0])) else None
 
 
 def _replace(conv: ContractionKernel, scheme: _Scheme) -> list[Item]:
@@ -365,6 +368,9 @@ def _replace(conv: ContractionKernel, scheme: _Scheme) -> list[Item]:
         values = values if is_integer else values / np.float32(scheme.gain)
         return np.asarray(values.reshape(points, channels, depth), patches.buffer.storage)
 
+    def by_tap() -> Array:
+        return weights.values()[0].transpose(1, 2, 3, 0).astype(np.float32, order="C")
+
     before, after = (
         tiles(depth, patches.buffer.storage),
         tiles(channels, "int32" if is_integer else "float32"),
@@ -383,10 +389,10 @@ def _replace(conv: ContractionKernel, scheme: _Scheme) -> list[Item]:
     nothing: Expr = produced(after.buffer.type)
     finish = _FromTiles(out, result, after, scheme, nodes=conv.nodes)
     if not is_integer:
-        taps = weights.values()[0].transpose(1, 2, 3, 0).astype(np.float32, order="C")
-        finish.image, finish.filter = image, table(taps)
+        finish.image, finish.filter = image, table(weights.shelf.get("by tap", by_tap))
+    factor = Filter(transformed, shelf=weights.shelf.part(scheme.size), is_far=weights.is_far)
     return [
         _IntoTiles(before, nothing, image, scheme, nodes=conv.nodes),
-        ContractionKernel(after, nothing, before, Filter(transformed), nodes=conv.nodes),
+        ContractionKernel(after, nothing, before, factor, nodes=conv.nodes),
         finish,
     ]

@@ -133,6 +133,8 @@ def _inline(flow: _Flow, producer: Elementwise) -> None:
     for use in uses:
         if (moved := _rebased(producer.expr.views(), use, producer.out)) is None:
             return
+        if not reader.may_read(list(moved.values())):
+            return
         inlined[use] = producer.expr.with_views(moved.__getitem__)
 
     def substitute(node: Expr) -> Expr:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 import numpy as np
@@ -21,19 +21,28 @@ from litelower_lowering.backends.jit.ir.views import (
 )
 from litelower_lowering.backends.jit.kernels import byte_contraction
 from litelower_lowering.backends.jit.kernels.base import balanced
-from litelower_lowering.backends.jit.kernels.contraction import ContractionKernel
+from litelower_lowering.backends.jit.kernels.contraction import BlockContraction, ContractionKernel
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
-from litelower_lowering.backends.jit.kernels.packing import Filter
-from litelower_lowering.backends.jit.kernels.reduction import Reduction
+from litelower_lowering.backends.jit.kernels.packing import PACKED_BITS, Filter
+from litelower_lowering.backends.jit.kernels.quantizer import (
+    Quantizer,
+    integers,
+    new_records,
+    step_and_zero,
+)
 from litelower_lowering.backends.jit.rules.base import activated, require, scale
 from litelower_lowering.backends.jit.rules.lowering import Lowering, buffer_for, zero_point
+from litelower_lowering.execution.weights import narrow_form, shelf_for
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ops.common.contraction import Contraction, real_weights
 from litelower_lowering.ops.padding import Widths
+from litelower_models.format.storage import integer_range
 from litelower_models.graph import Array, Shape
 
+_SIGNED_BYTES = ("int8", *PACKED_BITS)
 _LARGEST_WEIGHT = 128
-_FEWEST_LEVELS = 2048  # of activations that are quantized on the fly; LiteRT has 128
+_FEW_ROWS = 16  # up to here, reading the weights is a layer's cost
+_FEWEST_LEVELS = 2048  # of 16-bit activations that are quantized on the fly
 _FEWEST_USES = 48  # of each activation, for quantizing it to pay
 _MOST_INT16_TERMS = 2**31 // (2**15 * _LARGEST_WEIGHT) - 1
 # Products of two int16 fit no register. So many of them in float32 are within a quarter of a step.
@@ -55,7 +64,7 @@ def require_finishable(step: Step, op: Contraction) -> None:
 class Summation:
     """`depth` products make each sum, and `uses` sums read each activation.
 
-    With `in_floats` the kernel can only multiply in float32.
+    With `in_floats` the kernel can only multiply in float32, by weights of its own packing.
     """
 
     def __init__(
@@ -70,61 +79,125 @@ class Summation:
     ) -> None:
         self._b, self._step, self._op = b, step, op
         self._data, self._weights, self._bias = op.operands(step)
-        self._levels = min((2**31 - 1) // (_LARGEST_WEIGHT * depth), 2**15 - 1)
-        self._ranges: View | None = None
-        is_narrow = self._weights.type.startswith("int") and self._weights.dtype.itemsize == 1
-        # Whether the products are of the stored weights, so that their scales come afterwards.
+        self._records: View | None = None  # of activations that are quantized on the fly
+        self._limits: tuple[int, int] | None = None  # of their integers
+        self._factor: Filter | None = None
+        self._narrow = None if in_floats else self._narrow_type(depth)
+        if self._narrow:
+            self._weights = narrow_form(self._weights)
+        # Whether the products are of the stored integers, so that their scales come afterwards.
         self._is_unscaled = op.arithmetic == "quantized" or (
-            op.arithmetic == "dynamic-range" and is_narrow
+            self._weights.type in _SIGNED_BYTES
+            and (op.arithmetic == "dynamic-range" or bool(self._narrow))
         )
-        self.storage = "float32"
-        if in_floats:
-            return
-        if self._data.type in ("int8", "uint8"):
-            self.storage = b.target.byte_activations
-        elif self._data.type == "int16":
-            is_safe = is_narrow and not zero_point(self._weights) and not zero_point(self._data)
-            self.storage = "int16" if is_safe else "float32"
-        elif self._is_unscaled and self._levels >= _FEWEST_LEVELS and uses >= _FEWEST_USES:
-            self.storage = "int16"
-        elif b.runtime.precision == "bf16" and b.target.dot("bfloat16") is not None:
-            is_paired = self._data.shape[-1] % 2 == 0 and depth % 2 == 0
-            self.storage = "bfloat16" if is_paired and not self._is_unscaled else "float32"
+        self.storage = "float32" if in_floats else self._storage(depth, uses)
+
+    def _narrow_type(self, depth: int) -> str | None:
+        """The type that the weights keep in memory, if they are widened as they are read."""
+        step, stored = self._step, narrow_form(self._weights)
+        rows = step.output.size // step.output.shape[-1]
+        # Signatures share one packing, and one of them may have few rows.
+        is_shared = len(step.analysis.model.signatures) > 1 and "CONV" not in step.name
+        is_read_bound = rows <= _FEW_ROWS or is_shared
+        if stored.type == "float16":
+            return "float16" if is_read_bound and self._b.runtime.precision != "bf16" else None
+        quant = stored.quant
+        if stored.type not in _SIGNED_BYTES or quant is None or quant.zero_points.any():
+            return None
+        if quant.block:
+            is_dense = stored.shape[-2:] == (step.output.shape[-1], depth) and stored.rank == 2
+            is_whole = quant.block % (32 // PACKED_BITS.get(stored.type, 8)) == 0
+            is_along_depth = is_dense and self._op.channel_axis(step) == 0
+            return stored.type if is_along_depth and is_whole else None
+        if quant.axis not in (None, self._op.channel_axis(step)):
+            return None
+        is_float = self._data.type == "float32"
+        return stored.type if stored.type in PACKED_BITS or (is_read_bound and is_float) else None
+
+    def _storage(self, depth: int, uses: int) -> str:
+        data, weights, target = self._data, self._weights, self._b.target
+        is_small = self._narrow in PACKED_BITS and target.has_short_sums("uint8")
+        storage = "uint8" if is_small else target.byte_activations
+        if data.type in ("int8", "uint8"):
+            return storage
+        if data.type == "int16":
+            is_safe = weights.type in _SIGNED_BYTES and not zero_point(weights)
+            return "int16" if is_safe and not zero_point(data) else "float32"
+        if self._is_unscaled and self._op.arithmetic != "float" and uses >= _FEWEST_USES:
+            assert weights.quant is not None
+            most = (2**31 - 1) // (_LARGEST_WEIGHT * (weights.quant.block or depth))
+            if most >= (_FEWEST_LEVELS if storage == "int16" else 255):
+                low, high = integer_range(storage)
+                self._limits = max(low, -most), min(high, most)
+                return storage
+        if self._b.runtime.precision == "bf16" and target.dot("bfloat16") is not None:
+            is_paired = data.shape[-1] % 2 == 0 and depth % 2 == 0
+            return "bfloat16" if is_paired and not self._is_unscaled else "float32"
+        return "float32"
+
+    @property
+    def _block_scales(self) -> Array | None:
+        quant = self._weights.quant
+        return quant.scales if self._narrow and quant and quant.block else None
 
     def dense_kernel(self, arrange: Callable[[Array], Array]) -> Callable[..., ContractionKernel]:
         """The kernel for one group of channels. It may need another `storage`."""
-        if self._data.type in ("int8", "uint8"):
+        if self._block_scales is not None:
+            return BlockContraction
+        target, channels = self._b.target, self._step.output.shape[-1]
+        if self._data.type in ("int8", "uint8") and target.has_separate_add and not self._narrow:
             values, point = self.values()
-            matrix = arrange(values()).reshape(self._step.output.shape[-1], -1)
-            pixels = self._step.output.size // len(matrix)
-            if quads := byte_contraction.best_quads(self._b.target, matrix, point, pixels):
+            matrix, pixels = (
+                arrange(values()).reshape(channels, -1),
+                self._step.output.size // channels,
+            )
+            if quads := byte_contraction.best_quads(target, matrix, point, pixels):
                 self.storage = "uint8"
                 return partial(byte_contraction.ByteContraction, quads=quads)
         return ContractionKernel
 
     def source(self, view: View, widths: Widths = (), *, shared_axes: int = 1) -> View:
         """The activations, ready for the kernel. A sum reads only along the last `shared_axes`."""
-        if self._data.type == "float32" and self.storage == "int16":
-            view = self._quantized(view, len(view.shape) - shared_axes)
-        return self._b.stored_as(view, self.storage, widths)
+        b, kept, limits = self._b, len(view.shape) - shared_axes, self._limits
+        if limits is None:
+            return b.stored_as(view, self.storage, widths)
 
-    def _quantized(self, view: View, kept: int) -> View:
-        peaks = temporary(view.shape[:kept])
-        least = float(np.finfo(np.float32).tiny) * self._levels
-        peak = produced().apply("max", least)
-        self._b.add(Reduction(peaks, peak, load(view).apply("fabs"), kept, "max"))
-        self._ranges = peaks
-        for size in view.shape[kept:]:
-            peaks = peaks.insert(len(peaks.shape), size)
-        steps = dense(Buffer(view.size, "int16", limits=(-(2**15), 2**15 - 1)), view.shape)
-        self._b.add(Elementwise(steps, load(view) * (constant(self._levels) / load(peaks))))
+        def measured(lines: View, length: int) -> View:
+            records = new_records(view.shape[:kept], length, self.storage)
+            b.add(Quantizer(records, produced(), load(lines), kept, limits, length > 0))
+            return records
+
+        def by_row() -> tuple[View, View]:
+            records = measured(b.stored_as(view, "float32"), view.shape[-1])
+            return records, records.slice(kept, 0, view.shape[-1])
+
+        def by_image() -> tuple[View, View]:
+            inner = (axis for axis in view.order() if axis >= kept)
+            records = measured(view.permute([*range(kept), *inner]), 0)
+            step, zero = step_and_zero(records, view.shape)
+            steps = dense(integers(view.size, self.storage), view.shape)
+            b.add(Elementwise(steps, (load(view) * (constant(1) / step) + zero).round(*limits)))
+            if any(map(any, widths)):
+                steps = b.pad(
+                    steps,
+                    widths,
+                    step_and_zero(records, (*view.shape[:kept], *[1] * shared_axes))[1],
+                )
+            return records, steps
+
+        # The layers that make queries, keys and values all read one tensor.
+        key = view, self.storage, limits, kept, widths
+        self._records, steps = b.once(key, by_row if shared_axes == 1 else by_image)
         return steps
 
     def values(self) -> tuple[Callable[[], Array], int]:
         """The weights that are multiplied, in the file's layout, and their zero point."""
         weights = self._weights
         if not self._is_unscaled:
-            return lambda: real_weights(weights, weights.array), 0
+            return (
+                lambda: weights.array if self._narrow else real_weights(weights, weights.array),
+                0,
+            )
         if weights.type == "uint8":
             return lambda: (weights.array ^ np.uint8(128)).view(np.int8), zero_point(weights) - 128
         quant = weights.quant
@@ -136,14 +209,26 @@ class Summation:
         return None if self._bias is None or is_late else self._bias.array.ravel()
 
     def filter(
-        self, arrange: Callable[[Array], Array], channels: Array, part: object = None
+        self, arrange: Callable[[Array], Array], channels: Array, part: Hashable = None
     ) -> Filter:
         """`arrange` makes [groups, channels, depth...]; `channels` numbers the first two axes."""
         step, (values, point), bias = self._step, self.values(), self.initial()
-        made = Filter(lambda: arrange(values()), None if bias is None else bias[channels], point)
-        if any(value and value.tensor.data is None for value in (self._weights, self._bias)):
-            return made  # folded weights may differ from one turn of a loop to the next
-        return self._b.filters.setdefault((step.subgraph, step.index, part, channels.size), made)
+        shelf = shelf_for(self._b.runtime, self._weights, None if bias is None else self._bias)
+        how = step.name, self._op.channel_axis(step), channels.shape, part, self._is_unscaled
+        self._factor = Filter(
+            lambda: arrange(values()),
+            None if bias is None else bias[channels],
+            point,
+            shelf.part(*how),
+            self._narrow
+            if self._narrow != "int8" or self.storage in ("int16", "float32")
+            else None,
+            self._is_unscaled and self._weights.dtype.itemsize == 1 and not point,
+            self._block_scales,
+            needs_totals=self._limits is not None,
+            is_far=self._b.has_far_weights(step),
+        )
+        return self._factor
 
     def add(self, kernel: ContractionKernel) -> None:
         """Add a contraction, in parts where its integer sums would outgrow their type."""
@@ -190,7 +275,8 @@ class Summation:
             return load(table(numbers.astype(np.float32).ravel()[channels]).broadcast(shape))
 
         step, weights = self._step, self._weights
-        result = produced("float32" if "float" in self.storage else "int32").cast("float32")
+        is_float = "float" in self.storage or self._block_scales is not None
+        result = produced("float32" if is_float else "int32").cast("float32")
         late_bias = self._bias.array if self._bias and self.initial() is None else None
         if self._op.arithmetic == "quantized":
             assert weights.quant is not None
@@ -203,11 +289,15 @@ class Summation:
             result *= by_channel(factors)
         elif self._is_unscaled:
             assert weights.quant is not None
-            result *= by_channel(weights.quant.scales / (self._levels if self._ranges else 1))
-            if ranges := self._ranges:
-                for size in shape[len(ranges.shape) :]:
-                    ranges = ranges.insert(len(ranges.shape), size)
-                result *= load(ranges)
+            if self._records and (factor := self._factor):
+                size = channels.size
+                totals = Buffer(size, "float32", "constant", content=lambda: -factor.totals())
+                step_size, zero = step_and_zero(self._records, shape)
+                result = (
+                    zero * load(dense(totals, channels.shape).broadcast(shape)) + result
+                ) * step_size
+            if self._block_scales is None:
+                result *= by_channel(weights.quant.scales)
             result = result if late_bias is None else result + by_channel(late_bias)
         return activated(result, self._op.activation, step.output)
 

@@ -27,7 +27,7 @@ JIT_LIMIT = Code(
 AWAY = 1 + 2.0**-22
 
 _MOST_ELEMENTS = 2**31 - 1  # positions that are looked up have 32 bits
-_TYPES = frozenset(ITEM_BYTES) - {"bfloat16"}
+_TYPES = frozenset(ITEM_BYTES) - {"bfloat16", "float16"}
 
 Rule = Callable[[Step, Any], Emit]
 _Rule = TypeVar("_Rule", bound=Rule)

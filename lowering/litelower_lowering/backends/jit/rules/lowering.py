@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, NoReturn
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from litelower_lowering.backends.base import NodeKey
 from litelower_lowering.backends.jit.ir.expressions import Expr, constant, load, produced
@@ -18,7 +19,6 @@ from litelower_lowering.backends.jit.ir.views import (
 )
 from litelower_lowering.backends.jit.kernels.base import JitKernel
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
-from litelower_lowering.backends.jit.kernels.packing import Filter
 from litelower_lowering.backends.jit.kernels.reduction import Reduction
 from litelower_lowering.backends.jit.kernels.sequence import Item, kernels_in
 from litelower_lowering.backends.jit.targets import Target
@@ -32,6 +32,9 @@ from litelower_models.graph import Array, Shape
 
 NO_FAULT = -(2**63)
 
+_NEAR_CACHES = 16  # times a core's own, for what the shared cache keeps
+
+_Made = TypeVar("_Made")
 Emit = Callable[["Lowering"], None]
 
 
@@ -89,13 +92,13 @@ class Lowering:
     def __init__(self, target: Target, runtime: Runtime) -> None:
         self.target, self.runtime = target, runtime
         self.result = Lowered()
-        self.filters: dict[Hashable, Filter] = {}  # so that an unrolled loop packs weights once
         # Tensors of bytes that are functions of another one: that one, and the stored results.
         self.tabled: dict[Value, tuple[Value, Array]] = {}
         self.position_counts: dict[Value, int] = {}  # of positions that need no check
         self._views: dict[Value, LazyView] = {}
         self._behind: dict[Value, tuple[NodeKey, ...]] = {}  # nodes that needed no kernel
-        self._converted: dict[Hashable, View] = {}
+        self._shared: dict[Hashable, Any] = {}
+        self._weight_bytes: int | None = None
         self._states: dict[int, Buffer] = {}
         self._nodes: tuple[NodeKey, ...] = ()
 
@@ -127,11 +130,24 @@ class Lowering:
 
     def add(self, item: Item) -> None:
         if not isinstance(item, JitKernel):
-            self._converted.clear()  # a conversion in one branch is of no use to another
+            self._shared.clear()  # what one branch has made is of no use to another
         for kernel in kernels_in([item]):
             # Here a kernel is still one node's, so each node's result stays rounded after fusion.
             kernel.expr, kernel.nodes = kernel.expr.with_fused_products(), self._nodes
         self.result.items.append(item)
+
+    def once(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
+        """What `make` gave for this key, if its kernels are sure to have run."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        made: _Made = self._shared[key]
+        return made
+
+    def has_far_weights(self, step: Step) -> bool:
+        """Whether a call reads so many weights that none is still in the cache for the next."""
+        if self._weight_bytes is None:
+            self._weight_bytes = step.analysis.model.stored_bytes()
+        return self._weight_bytes > _NEAR_CACHES * self.target.cache_bytes
 
     def lazy(self, value: Value) -> LazyView:
         if value.is_variable:
@@ -237,11 +253,9 @@ class Lowering:
         buffer = view.buffer
         is_usable = not any(map(any, widths)) and (view.strides[-1] == 1 or view.shape[-1] == 1)
         if not is_usable or (buffer.is_settled and buffer.storage != storage):
-            key = view, storage, widths
-            if key not in self._converted:
-                rank = len(view.shape)
-                self._converted[key] = self.pad(view, widths or ((0, 0),) * rank, order=range(rank))
-            view = self._converted[key]
+            rank = len(view.shape)
+            convert = partial(self.pad, view, widths or ((0, 0),) * rank, order=range(rank))
+            view = self.once((view, storage, widths), convert)
         view.buffer.storage, view.buffer.is_settled = storage, True
         return view
 

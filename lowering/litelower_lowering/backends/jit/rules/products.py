@@ -36,9 +36,9 @@ def _matrix_product(step: Step, op: FullyConnected | BatchMatmul) -> Emit:
     output, channels = step.output, step.output.shape[-1]
     is_transposed = isinstance(op, FullyConnected) or op.transpose_second
     depth = weights.shape[-1 if is_transposed else -2]
-    is_filter = weights.is_constant and weights.size == depth * channels
+    is_filter = weights.is_constant
     if not is_filter:
-        require(op.arithmetic in ("float", "quantized"), "it takes these weights as one constant")
+        require(op.arithmetic in ("float", "quantized"), "it takes these weights as a constant")
         require(weights.type == data.type, "it multiplies two tensors of one type")
         require(bias is None, "it takes a bias only beside constant weights")
 
@@ -49,20 +49,33 @@ def _matrix_product(step: Step, op: FullyConnected | BatchMatmul) -> Emit:
         return b.reshape(view, (*output.shape[:-1], depth)).insert(0)
 
     def by_filter(b: Lowering) -> None:
-        arithmetic = Summation(b, step, op, depth, channels)
+        """Each matrix of a batch of weights is a group."""
+        arithmetic, view = Summation(b, step, op, depth, channels), rows(b)
+        numbers = np.tile(numbered(channels), (weights.size // (depth * channels), 1))
 
         def arrange(values: Array) -> Array:
-            matrix = values.reshape(values.shape[-2:])
-            return (matrix if is_transposed else matrix.T)[None]
+            matrices = values.reshape(-1, *values.shape[-2:])
+            return matrices if is_transposed else matrices.swapaxes(1, 2)
 
-        kernel = arithmetic.dense_kernel(arrange)
-        source, factor = (
-            arithmetic.source(rows(b)),
-            arithmetic.filter(arrange, numbered(1, channels)),
-        )
-        out = b.fresh(output, (*source.shape[:-1], 1, channels))
-        result = arithmetic.finish(out.shape, numbered(channels))
-        arithmetic.add(kernel(out, result, source.insert(len(source.shape) - 1), factor))
+        if len(numbers) == 1:
+            kernel, source = arithmetic.dense_kernel(arrange), arithmetic.source(view)
+            source, out = (
+                each.insert(len(view.shape) - 1)
+                for each in (source, b.fresh(output, (*view.shape[:-1], channels)))
+            )
+        else:
+            own = (1,) * (output.rank - weights.rank) + weights.shape[:-2]
+            order = [
+                *sorted(range(output.rank - 1), key=lambda a: (*own, 1)[a] > 1),
+                output.rank - 1,
+            ]
+            pixels = [output.shape[axis] for axis in order[:-1] if (*own, 1)[axis] == 1]
+            view = view.broadcast((*output.shape[:-1], depth)).permute(order)
+            kernel = ContractionKernel
+            source = arithmetic.source(b.reshape(view, (*pixels, len(numbers), depth)))
+            out = b.reshape(b.fresh(output, order=order).permute(order), (*pixels, *numbers.shape))
+        factor = arithmetic.filter(arrange, numbers)
+        arithmetic.add(kernel(out, arithmetic.finish(out.shape, numbers), source, factor))
 
     def by_tensor(b: Lowering) -> None:
         arithmetic = Summation(b, step, op, depth, channels, in_floats=True)
@@ -152,8 +165,9 @@ def _convolution(step: Step, op: Conv) -> Emit:
 
     def emit(b: Lowering) -> None:
         depth = weights.size // channels.size
-        # In floats, Winograd's method saves more than quantizing the activations would.
-        uses = 0 if _suits_winograd(op) else output.size * depth // data.size
+        # In floats, Winograd's method saves more than 16-bit activations would.
+        stays_float = _suits_winograd(op) and b.target.byte_activations == "int16"
+        uses = 0 if stays_float else output.size * depth // data.size
         arithmetic = Summation(b, step, op, depth, uses, in_floats=_splits_pairs(data, op))
         kernel = arithmetic.dense_kernel(arrange) if _has_long_runs(data, op) else ContractionKernel
         # A pointwise layer may quantize each pixel by itself; any other takes the whole image.

@@ -108,6 +108,7 @@ def _product(
     factor = Filter(
         lambda: np.concatenate([_matrix(each, is_integer) for each in matrices])[None],
         None if bias is None else bias[None],
+        is_int8=is_integer and all(each.type == "int8" for each in matrices),
     )
     result = produced("int32" if is_integer else "float32")
     result = result + load(added.insert(rank - 1)) if added else result
