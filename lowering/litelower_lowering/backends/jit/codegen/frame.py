@@ -72,6 +72,10 @@ class Frame:
             pointer = self.code.address(pointer, Index(term.variable), element)
         return self.code.address(pointer, Index(None, sum(t.constant for t in terms)), element)
 
+    def move(self, view: View, distance: Index) -> None:
+        """From here on, the view lies so many elements further on in its buffer."""
+        self._pointers[view] = self.address(view, [], distance)
+
     def read(self, view: View, place: Place, displacement: Vec | None = None) -> Vec:
         """Stored elements, or only one where they are all the same."""
         if view in self.preloaded:

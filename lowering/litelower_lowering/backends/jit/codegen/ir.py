@@ -182,6 +182,28 @@ def join(parts: Sequence[Vec]) -> Vec:
     return left.repeat(width).pick(positions, right.repeat(width))
 
 
+def transpose(rows: list[Vec]) -> list[Vec]:
+    """Swap the blocks off the diagonal, for each block size in turn."""
+    side = len(rows)
+    block = side // 2
+    while block:
+        upper = [lane - block + side if lane & block else lane for lane in range(side)]
+        lower = [lane + block for lane in upper]
+        rows = [
+            rows[i & ~block].pick(lower if i & block else upper, rows[i | block])
+            for i in range(side)
+        ]
+        block //= 2
+    return rows
+
+
+def add_neighbours(vector: Vec, count: int) -> Vec:
+    """The sum of each `count` lanes, which is a power of two."""
+    for _ in range(count.bit_length() - 1):
+        vector = vector.pick(range(0, vector.lanes, 2)) + vector.pick(range(1, vector.lanes, 2))
+    return vector
+
+
 @dataclass(frozen=True, slots=True)
 class Index:
     """A 64-bit integer whose constant part is kept apart, so that it ends up in addresses."""

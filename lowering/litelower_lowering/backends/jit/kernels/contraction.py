@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 
 from litelower_lowering.backends.jit.codegen.frame import COLUMNS, Frame, Place
-from litelower_lowering.backends.jit.codegen.ir import Index, Vec, join
+from litelower_lowering.backends.jit.codegen.ir import Index, Vec, add_neighbours, join
 from litelower_lowering.backends.jit.ir.views import Buffer, View, merge_axes
 from litelower_lowering.backends.jit.kernels import dots
 from litelower_lowering.backends.jit.kernels.base import (
@@ -252,11 +252,7 @@ class ContractionKernel(JitKernel):
             if factor_count > len(firsts):
                 line = [total - line[-1] for total in line[:-1]]
             for first, count in _stretches(firsts, per_vector, widest // per_vector):
-                total = join(line[first : first + count])
-                for _ in range(self.choice.fold.bit_length() - 1):
-                    total = total.pick(range(0, total.lanes, 2)) + total.pick(
-                        range(1, total.lanes, 2)
-                    )
+                total = add_neighbours(join(line[first : first + count]), self.choice.fold)
                 total = total.pick(range(count * per_vector))
                 place = Place([*pixel, group, firsts[first]], -1, total.lanes)
                 results.append((place, total))

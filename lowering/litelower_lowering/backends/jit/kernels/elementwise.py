@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from litelower_lowering.backends.jit.codegen.frame import Frame, Place
-from litelower_lowering.backends.jit.codegen.ir import Index, Vec
+from litelower_lowering.backends.jit.codegen.ir import Index, Vec, transpose
 from litelower_lowering.backends.jit.ir.views import View, dense
 from litelower_lowering.backends.jit.kernels.base import (
     JitKernel,
@@ -118,7 +118,7 @@ class Elementwise(JitKernel):
 
         def square(view: View) -> list[Vec]:
             places = (Place(moved(last, i), crossing, side) for i in range(side))
-            return _transpose([frame.read(view, place) for place in places])
+            return transpose([frame.read(view, place) for place in places])
 
         squares = {
             view: square(view)
@@ -128,18 +128,3 @@ class Elementwise(JitKernel):
         for i in range(side):
             frame.preloaded = {view: rows[i] for view, rows in squares.items()}
             frame.write(self.out, self.expr, Place(moved(crossing, i), last, side))
-
-
-def _transpose(rows: list[Vec]) -> list[Vec]:
-    """Swap the blocks off the diagonal, for each block size in turn."""
-    side = len(rows)
-    block = side // 2
-    while block:
-        upper = [lane - block + side if lane & block else lane for lane in range(side)]
-        lower = [lane + block for lane in upper]
-        rows = [
-            rows[i & ~block].pick(lower if i & block else upper, rows[i | block])
-            for i in range(side)
-        ]
-        block //= 2
-    return rows

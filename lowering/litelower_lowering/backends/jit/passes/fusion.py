@@ -22,10 +22,10 @@ _LONGEST_EPILOGUE = 40  # it is repeated for every register of a tile
 
 def fuse(items: Sequence[Item], target: Target) -> list[Item]:
     """Fuse what can be fused, and then settle how each buffer is stored."""
-    flow = _Flow(items)
-    elementwise = [item for item in flow.position if isinstance(item, Elementwise)]
+    flow = Flow(items)
+    elementwise = [item for item in flow.position if type(item) is Elementwise]
     for kernel in reversed(elementwise):
-        _inline(flow, kernel)
+        inline(flow, kernel)
     for step in (_make_epilogue, _write_in_place):
         for kernel in elementwise:
             if kernel in flow.position:
@@ -49,19 +49,19 @@ def without_dead(items: Sequence[Item]) -> list[Item]:
     return live[::-1]
 
 
-class _Flow:
+class Flow:
     """Who reads and writes each buffer, and where each item stands."""
 
     def __init__(self, items: Sequence[Item]) -> None:
         self.position: dict[Item, tuple[int, ...]] = {item: (i,) for i, item in enumerate(items)}
         self.readers: defaultdict[Buffer, dict[JitKernel, None]] = defaultdict(dict)
         self.writers: defaultdict[Buffer, dict[JitKernel, None]] = defaultdict(dict)
-        self._stretch: dict[JitKernel, int] = {}  # kernels in one stretch run equally often
+        self.stretch: dict[JitKernel, int] = {}  # kernels in one stretch run equally often
         self._opaque: set[Buffer] = set()
         stretch = 0
         for item in items:
             if isinstance(item, JitKernel):
-                self._stretch[item] = stretch
+                self.stretch[item] = stretch
                 self._opaque |= item.looked_up()
                 self.enter(item)
             else:
@@ -91,7 +91,7 @@ class _Flow:
         if len(self.writers[buffer]) + len(self.readers[buffer]) > _MOST_USERS:
             return []
         users = [*self.writers[buffer], *self.readers[buffer]]
-        return users if len({self._stretch[user] for user in users}) == 1 else []
+        return users if len({self.stretch[user] for user in users}) == 1 else []
 
     def link(self, buffer: Buffer) -> tuple[JitKernel, JitKernel] | None:
         """The one writer and the one reader of such a buffer, if the writer may run later."""
@@ -115,7 +115,7 @@ def _rebased(views: Iterable[View], frame: View, old: View) -> dict[View, View] 
     return moved
 
 
-def _inline(flow: _Flow, producer: Elementwise) -> None:
+def inline(flow: Flow, producer: Elementwise) -> None:
     """Evaluate a chain inside the one kernel that reads it."""
     buffer = producer.out.buffer
     if (link := flow.link(buffer)) is None or not producer.expr.views():
@@ -148,7 +148,7 @@ def _inline(flow: _Flow, producer: Elementwise) -> None:
     flow.absorb(producer, [reader])
 
 
-def _make_epilogue(flow: _Flow, chain: Elementwise) -> None:
+def _make_epilogue(flow: Flow, chain: Elementwise) -> None:
     """Evaluate a chain inside the latest kernel that feeds it alone."""
     views = list(dict.fromkeys(chain.expr.views()))
     candidates = [
@@ -190,7 +190,7 @@ def _make_epilogue(flow: _Flow, chain: Elementwise) -> None:
     flow.enter(producer)
 
 
-def _write_in_place(flow: _Flow, copy: Elementwise) -> None:
+def _write_in_place(flow: Flow, copy: Elementwise) -> None:
     """Keep a buffer where it would be copied to, as a part of a concatenation or a padded image."""
     if not copy.is_copy:
         return

@@ -10,6 +10,7 @@ from litelower_lowering.backends.jit.rules import (  # noqa: F401  (each registe
     recurrent,
     reductions,
     spectral,
+    updates,
     windows,
 )
 from litelower_lowering.backends.jit.rules.base import covers, lower

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from litelower_lowering.backends.jit.ir.expressions import Expr, constant, load
@@ -16,12 +14,17 @@ from litelower_lowering.backends.jit.ir.views import (
     temporary,
 )
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
-from litelower_lowering.backends.jit.kernels.packing import PACKED_BITS
 from litelower_lowering.backends.jit.kernels.scatter import Scatter
 from litelower_lowering.backends.jit.rules.base import AWAY, require, rule
+from litelower_lowering.backends.jit.rules.embedding import dequantized_rows
+from litelower_lowering.backends.jit.rules.indices import (
+    checked_positions,
+    counting,
+    picked_along,
+    spread,
+)
 from litelower_lowering.backends.jit.rules.lowering import Emit, Lowering, rounded, zero_point
 from litelower_lowering.backends.jit.rules.reductions import COMBINATIONS
-from litelower_lowering.execution.weights import stored_form
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
 from litelower_lowering.ops.common.checks import stray_index, with_size
@@ -30,35 +33,7 @@ from litelower_lowering.ops.indexing import EmbeddingLookup, Gather, GatherNd, S
 from litelower_lowering.ops.padding import MirrorPad
 from litelower_lowering.ops.reduction import Combination, Segments, identity
 from litelower_lowering.ops.resize import ResizeBilinear, ResizeNearest
-from litelower_lowering.ops.slicing import UpdateSlice
-from litelower_models.graph import Array, Shape
-
-
-def _positions(b: Lowering, step: Step, source: Value, view: View, count: int) -> Expr:
-    """Indices as int32. Those outside [0, count) are clamped, and then fail the call."""
-    indices = load(view) + zero_point(source)
-    if not source.is_constant:
-        is_bad = indices.apply("slt", 0).apply("or", indices.apply("sge", count))
-        b.check(step, indices, is_bad, lambda stray: stray_index(stray, count, source))
-    return indices.clamp(0, count - 1).cast("int32")
-
-
-def _picked(data: View, first: int, last: int, shape: Shape) -> View:
-    """`data` with the axes from `first` up to `last` replaced by ones that indices walk along."""
-    return View(
-        data.buffer,
-        (*data.shape[:first], *shape, *data.shape[last:]),
-        (*data.strides[:first], *[0] * len(shape), *data.strides[last:]),
-        data.offset,
-    )
-
-
-def _spread(indices: View, axes: Sequence[int], shape: Shape) -> View:
-    """`indices` along `axes` of `shape`."""
-    strides = dict(zip(axes, indices.strides, strict=True))
-    return View(
-        indices.buffer, shape, tuple(strides.get(a, 0) for a in range(len(shape))), indices.offset
-    )
+from litelower_models.graph import Array
 
 
 def _gather_into(b: Lowering, step: Step, data: Value, picked: View, displacement: Expr) -> None:
@@ -71,7 +46,7 @@ def _gather(step: Step, op: Gather | EmbeddingLookup) -> Emit:
     data, indices = step.operands if isinstance(op, Gather) else step.operands[::-1]
     axis, shared = (op.axis, op.batch_dims) if isinstance(op, Gather) else (0, 0)
     if data.type != step.output.type:
-        return _embedding(step, indices, data)
+        return dequantized_rows(step, indices, data)
 
     def emit(b: Lowering) -> None:
         view, given = b.view(data), b.view(indices)
@@ -79,55 +54,10 @@ def _gather(step: Step, op: Gather | EmbeddingLookup) -> Emit:
             b.bind(step.output, view.at(axis, indices.ints()[0]))
             return
         axes = [*range(shared), *range(axis, axis + indices.rank - shared)]
-        positions = _positions(b, step, indices, given, data.shape[axis])
-        positions = positions.with_views(lambda each: _spread(each, axes, step.output.shape))
-        picked = _picked(view, axis, axis + 1, indices.shape[shared:])
+        positions = checked_positions(b, step, indices, given, data.shape[axis])
+        positions = positions.with_views(lambda each: spread(each, axes, step.output.shape))
+        picked = picked_along(view, axis, axis + 1, indices.shape[shared:])
         _gather_into(b, step, data, picked, positions * view.strides[axis])
-
-    return emit
-
-
-def _embedding(step: Step, indices: Value, data: Value) -> Emit:
-    """Rows of a quantized table, read as they lie in the file, so that only those are resident."""
-    quant, count, length = data.quant, data.shape[0], data.size // data.shape[0]
-    assert quant is not None
-    bits, run, content = PACKED_BITS.get(data.type, 8), quant.block or length, stored_form(data)
-    word = next((n for n in (32, 8) if run * bits % n == 0), 0) if bits < 8 else 8
-    require(data.is_constant and step.output.type == "float32", "it makes float32 of a constant")
-    if content is None or not word:
-        bits = word = 8
-    fields = word // bits
-    shape = (indices.size, length // run, run // fields, fields)
-
-    def by_row(numbers: Array, rows: Expr) -> Expr:
-        """One number for the table, for each row or for each block."""
-        if not any(numbers.strides) or numbers.size == 1:
-            return constant(numbers.flat[0])
-        view = table(
-            numbers.reshape(count, -1)
-            if numbers.dtype.kind == "f"
-            else numbers.astype(np.float32).reshape(count, -1)
-        )
-        picked = _picked(view, 0, 1, shape[:1]).insert(2, shape[2]).insert(3, fields)
-        return load(picked, rows * view.strides[0])
-
-    def emit(b: Lowering) -> None:
-        rows = _positions(b, step, indices, b.reshape(b.view(indices), shape[:1]), count)
-        rows = rows.with_views(lambda each: _spread(each, [0], shape))
-        has_points = bool(quant.zero_points.any())
-        # Early converters stored symmetric int8 tables under the type uint8.
-        storage = (
-            "int32" if word == 32 else "uint8" if data.type == "uint8" and has_points else "int8"
-        )
-        stored = content if bits < 8 and content is not None else data.array.reshape(-1)
-        view = table(stored[: data.size * bits // 8].view(storage).reshape(count, *shape[1:3]))
-        picked = _picked(view, 0, 1, shape[:1]).insert(3, fields)
-        steps = load(picked, rows * view.strides[0])
-        if fields > 1:
-            to_top = table(32 - bits * np.arange(1, fields + 1, dtype=np.int32)).broadcast(shape)
-            steps = steps.cast("int32").apply("shl", load(to_top)).apply("ashr", 32 - bits)
-        real = steps.cast("float32") - (by_row(quant.zero_points, rows) if has_points else 0)
-        b.add(Elementwise(b.fresh(step.output, shape), real * by_row(quant.scales, rows)))
 
     return emit
 
@@ -139,12 +69,16 @@ def _gather_nd(step: Step, op: GatherNd) -> Emit:
     def emit(b: Lowering) -> None:
         view, given, displacement = b.view(data), b.view(indices), constant(0, "int32")
         for axis in range(indices.shape[-1]):
-            positions = _positions(b, step, indices, given.at(-1, axis), data.shape[axis])
+            positions = checked_positions(b, step, indices, given.at(-1, axis), data.shape[axis])
             displacement += positions * view.strides[axis]
         axes = range(indices.rank - 1)
-        displacement = displacement.with_views(lambda each: _spread(each, axes, step.output.shape))
+        displacement = displacement.with_views(lambda each: spread(each, axes, step.output.shape))
         _gather_into(
-            b, step, data, _picked(view, 0, indices.shape[-1], indices.shape[:-1]), displacement
+            b,
+            step,
+            data,
+            picked_along(view, 0, indices.shape[-1], indices.shape[:-1]),
+            displacement,
         )
 
     return emit
@@ -156,7 +90,7 @@ def moving_slice(step: Step) -> Emit:
     def emit(b: Lowering) -> None:
         view, displacement = b.view(data), constant(0, "int32")
         for axis, (size, length) in enumerate(zip(data.shape, shape, strict=True)):
-            corner = _positions(b, step, begin, b.view(begin).at(0, axis), size - length + 1)
+            corner = checked_positions(b, step, begin, b.view(begin).at(0, axis), size - length + 1)
             displacement += (
                 corner.with_views(lambda each: each.broadcast(shape)) * view.strides[axis]
             )
@@ -201,38 +135,9 @@ def _scatter_nd(step: Step, op: ScatterNd) -> Emit:
         count, depth = indices.size // indices.shape[-1], indices.shape[-1]
         given, moved = b.reshape(b.view(indices), (count, depth)), constant(0, "int32")
         for axis, stride in enumerate(dense_strides(op.shape)[:depth]):
-            moved += _positions(b, step, indices, given.at(1, axis), op.shape[axis]) * stride
+            moved += checked_positions(b, step, indices, given.at(1, axis), op.shape[axis]) * stride
         slices = load(b.reshape(b.view(updates), (count, updates.size // count)))
         _scatter(b, step, slices, moved, "sum")
-
-    return emit
-
-
-def _counting(shape: Shape, axis: int) -> Expr:
-    """Each element's position along an axis."""
-    return load(_spread(table(np.arange(shape[axis], dtype=np.int32)), [axis], shape))
-
-
-@rule(UpdateSlice)
-def _update_slice(step: Step, op: UpdateSlice) -> Emit:
-    (data, update, start), output = step.operands, step.output
-
-    def emit(b: Lowering) -> None:
-        shape, news = data.shape, b.view(update)
-        is_inside, displacement = constant(True, "bool"), constant(0, "int32")
-        strides = list(news.strides)
-        for axis, (size, length) in enumerate(zip(shape, update.shape, strict=True)):
-            if length < size:
-                corner = load(b.view(start).at(0, axis).broadcast(shape)).clamp(0, size - length)
-                position = _counting(shape, axis) - corner.cast("int32")
-                nearest = position.clamp(0, length - 1)
-                is_inside = is_inside.apply("and", position.apply("eq", nearest))
-                displacement += nearest * strides[axis]
-                strides[axis] = 0
-        updated = load(View(news.buffer, shape, tuple(strides), news.offset), displacement)
-        kept = b.read(data, shape) + (zero_point(data) - zero_point(output))
-        result = is_inside.select(updated + (zero_point(update) - zero_point(output)), kept)
-        b.add(Elementwise(b.fresh(output), result))
 
     return emit
 
@@ -248,7 +153,7 @@ def _one_hot(step: Step, op: OneHot) -> Emit:
             + (zero_point(each) - zero_point(output))
             for each in choices
         )
-        is_on = given.apply("eq", _counting(output.shape, op.axis).cast(given.type))
+        is_on = given.apply("eq", counting(output.shape, op.axis).cast(given.type))
         b.add(Elementwise(b.fresh(output), is_on.select(on, off)))
 
     return emit
@@ -256,9 +161,9 @@ def _one_hot(step: Step, op: OneHot) -> Emit:
 
 def _along(view: View, axis: int, sources: Array) -> Expr:
     """`view` with an axis replaced by its elements at `sources`."""
-    picked = _picked(view, axis, axis + 1, sources.shape)
+    picked = picked_along(view, axis, axis + 1, sources.shape)
     offsets = table((sources * view.strides[axis]).astype(np.int32))
-    return load(picked, load(_spread(offsets, [axis], picked.shape)))
+    return load(picked, load(spread(offsets, [axis], picked.shape)))
 
 
 def _resample(b: Lowering, view: View, axis: int, sources: Array) -> View:
@@ -298,7 +203,7 @@ def _resize_bilinear(step: Step, op: ResizeBilinear) -> Emit:
     def blend(view: View, axis: int) -> Expr:
         lower, upper, weight = op.sources(axis - 1, source.type)
         shape = with_size(view.shape, axis, weight.size)
-        near, far = (load(_spread(table(w), [axis], shape)) for w in (1 - weight, weight))
+        near, far = (load(spread(table(w), [axis], shape)) for w in (1 - weight, weight))
         return _along(view, axis, lower) * near + _along(view, axis, upper) * far
 
     def emit(b: Lowering) -> None:

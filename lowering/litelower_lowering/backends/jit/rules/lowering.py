@@ -32,6 +32,7 @@ from litelower_models.graph import Array, Shape
 
 NO_FAULT = -(2**63)
 
+_MASK_NODES = frozenset({"CAST", "CONCATENATION", "EQUAL", "NOT_EQUAL", "SELECT_V2", "TILE"})
 _NEAR_CACHES = 16  # times a core's own, for what the shared cache keeps
 
 _Made = TypeVar("_Made")
@@ -123,10 +124,29 @@ class Lowering:
             behind = (node for value in step.operands for node in self._behind.get(value, ()))
             self._nodes = tuple(dict.fromkeys((*behind, (step.subgraph, step.index))))
             count = len(self.result.items)
-            recipe(self)
+            if outer and step.name in _MASK_NODES:
+                self._emit_once(step, recipe)
+            else:
+                recipe(self)
             if len(self.result.items) == count:
                 self._behind.update(dict.fromkeys(step.outputs, self._nodes[-16:]))
         self._nodes = outer
+
+    def _emit_once(self, step: Step, recipe: Emit) -> None:
+        """The composite of each layer prepares the same mask again."""
+
+        def emitted() -> LazyView:
+            recipe(self)
+            return self._views[step.output]
+
+        def told_by(value: Value) -> Hashable:
+            if not value.is_constant:
+                return self.lazy(value)
+            return value.array.tobytes() if value.size == 1 else value
+
+        forms = ((v.type, v.shape, v.quant) for v in (*step.operands, step.output))
+        key = step.name, repr(step.node.options), *forms, *map(told_by, step.operands)
+        self._views[step.output] = self.once(key, emitted)
 
     def add(self, item: Item) -> None:
         if not isinstance(item, JitKernel):

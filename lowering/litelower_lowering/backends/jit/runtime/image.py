@@ -12,8 +12,10 @@ from litelower_lowering.backends.jit.codegen.ir import Function, Module
 from litelower_lowering.backends.jit.ir.views import Buffer
 from litelower_lowering.backends.jit.kernels.winograd import with_winograd
 from litelower_lowering.backends.jit.passes.arena import plan_arena
+from litelower_lowering.backends.jit.passes.attention import with_attention
 from litelower_lowering.backends.jit.passes.choices import with_choices
 from litelower_lowering.backends.jit.passes.fusion import fuse, without_dead
+from litelower_lowering.backends.jit.passes.in_place import shareable_ports, with_updates_in_place
 from litelower_lowering.backends.jit.passes.schedule import TABLE, Schedule, name_kernels
 from litelower_lowering.backends.jit.passes.verifier import Verifier
 from litelower_lowering.backends.jit.rules.lowering import Lowered
@@ -29,9 +31,9 @@ class Image:
 
     def __init__(self, lowered: Lowered, target: Target, threads: int) -> None:
         self.lowered, self.target, self.threads = lowered, target, threads
-        self.items = without_dead(lowered.items)
+        self.items = with_updates_in_place(without_dead(lowered.items))
         verifier = self.verifier(self.items) if self.verifier else None
-        for rewrite in (fuse, with_winograd, with_choices):
+        for rewrite in (with_attention, fuse, with_winograd, with_choices):
             self.items = rewrite(self.items, target)
             if verifier:
                 verifier.check_items(self.items, rewrite.__name__)
@@ -39,6 +41,8 @@ class Image:
         self.schedule = Schedule(self.items, self.names, target, threads)
         if verifier:
             verifier.check_schedule(self.schedule)
+        # A table may point at the caller's memory for any port without slack. These may share it.
+        self.shareable = shareable_ports(self.items)
         self._contents: dict[Buffer, Array] = {}
 
     def module(self) -> Module:

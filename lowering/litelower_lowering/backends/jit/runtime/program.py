@@ -26,6 +26,7 @@ from litelower_lowering.backends.jit.rules.lowering import NO_FAULT, Lowered
 from litelower_lowering.backends.jit.runtime import native
 from litelower_lowering.backends.jit.runtime.compiler import Library
 from litelower_lowering.backends.jit.runtime.image import Image, link
+from litelower_lowering.backends.jit.runtime.ports import JitRunner
 from litelower_lowering.backends.jit.runtime.workers import Workers, usable_cores
 from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.execution.programs import BufferedRunner
@@ -41,19 +42,24 @@ class JitProgram:
         self._library = Library(target, tuple(self.image.signatures), self.image.module)
         self._support, self._workers = _shared(target)
         self._run = _ENTRY_POINT(self._support.address(RUN))
+        self._run_through = _PROCEDURE(self._support.address(RUN))
 
     def instantiate(self) -> BufferedRunner:
-        schedule, lowered = self.image.schedule, self.image.lowered
-        memory, table = self._load(schedule)
+        memory, table = self._load(self.image.schedule)
+        return JitRunner(
+            self.image, self.image.ports(memory), table, partial(self._invoker, memory)
+        )
+
+    def _invoker(self, memory: dict[Buffer, Array], table: Array) -> Callable[[], object]:
+        schedule = self.image.schedule
         if schedule.pauses:
             invoke: Callable[[], object] = partial(self._run_to_end, table, lambda offset: None)
         else:
-            run = _PROCEDURE(self._support.address(RUN))
-            invoke = partial(run, ctypes.c_void_p(table.ctypes.data))
-        if schedule.threads_used > 1 or lowered.checks:
+            invoke = partial(self._run_through, ctypes.c_void_p(table.ctypes.data))
+        if schedule.threads_used > 1 or self.image.lowered.checks:
             invoke = self._guarded(invoke, memory)
         invoke.keeps_alive = self, memory, table  # type: ignore[attr-defined]
-        return BufferedRunner(*self.image.ports(memory), invoke)
+        return invoke
 
     def profile(self, inputs: Sequence[Array], runs: int) -> dict[tuple[NodeKey, ...], float]:
         """Median seconds in each kernel, or in each group of kernels that threads run as one."""
