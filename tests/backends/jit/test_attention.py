@@ -86,8 +86,8 @@ class Head:
         masks = {"added": np.where(visible, 0, hidden).astype(np.float32), "selected": visible}
         return arrays + ([masks[self.mask][None, None]] if self.mask else [])
 
-    def expected(self, inputs):
-        return oracle.run_litert(self.b.build(), [inputs])[0][0]
+    def expected(self, inputs, path="reference"):
+        return oracle.run_litert(self.b.build(), [inputs], path)[0][0]
 
 
 def causal(rows, keys, start, window=10**6):
@@ -95,7 +95,7 @@ def causal(rows, keys, start, window=10**6):
     return (distance >= 0) & (distance < window)
 
 
-def kernels_of(model, signature=None):
+def kernels_of(model):
     with jit.image_for(jit.targets.host_target()) as images:
         run = litelower.load(model, ["jit"], fallback=False)
     assert run.report.partitions
@@ -151,7 +151,8 @@ def test_a_query_that_sees_nothing_gets_what_litert_gives(rows, mask, hidden):
     head, visible = Head(rows, 128, mask=mask), causal(rows, 128, 5)
     visible[1] = False
     (actual,) = litelower.load(head.b.build(), ["jit"])(*(inputs := head.inputs(visible, hidden)))
-    oracle.assert_matches(actual, head.expected(inputs))
+    # The reference's ADD turns -inf into the lowest float, and so hides the NaN.
+    oracle.assert_matches(actual, head.expected(inputs, "xnnpack"))
 
 
 @pytest.mark.parametrize("rows", [1, 20])

@@ -44,9 +44,13 @@ def whole_writes(b):
     ):
         for pair in zip(actual, expected, strict=True):
             oracle.assert_matches(*pair)
-    run = litelower.load(b.build(), ["jit"])
-    image = run.executor.runner(run.executor.plan.entries[0])._image
-    return [kernel for kernel in image.names if kernel.out.size == np.prod(SHAPE)]
+    return [kernel for kernel in image_of(b).names if kernel.out.size == np.prod(SHAPE)]
+
+
+def image_of(b):
+    with jit.image_for(jit.targets.host_target()) as images:
+        litelower.load(b.build(), ["jit"])
+    return images[-1]
 
 
 def test_a_dead_tensor_is_updated_where_it_lies():
@@ -85,7 +89,7 @@ def test_one_array_may_be_an_input_and_an_output(reads_the_old):
     assert isinstance(copy, CopyUnlessSame)
     run = litelower.load(b.build(), ["jit"])
     runner = run.executor.runner(run.executor.plan.entries[0])
-    assert bool(runner._image.shareable) != reads_the_old
+    assert bool(image_of(b).shareable) != reads_the_old
     for inputs, expected in zip(calls(), oracle.run_litert(b.build(), calls()), strict=True):
         apart, before = [np.empty_like(each) for each in expected], inputs[0].copy()
         runner.bound(inputs, apart)()

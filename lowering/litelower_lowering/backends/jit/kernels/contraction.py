@@ -233,8 +233,8 @@ class ContractionKernel(JitKernel):
         tile = TileCode(row, pixels, group, block, factors)
         initial = [code.constant(0, summed, lanes if layout else per_vector)] * len(firsts)
         if layout:
-            base, number = frame.address(weights, []), block * self.choice.vectors
-            panels = Panels(code, layout, base, group, number, len(firsts))
+            base, panel = frame.address(weights, []), block * self.choice.vectors
+            panels = Panels(code, layout, base, group, panel, len(firsts))
             tile = tile._replace(factors=panels.weights, panels=panels)
             initial = initial if layout.shift else panels.biases(summed)
         sums, factor_count = self.emit_sums(frame, tile, initial * len(pixels)), len(initial)

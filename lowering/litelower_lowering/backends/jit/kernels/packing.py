@@ -147,7 +147,7 @@ class Panels:
             pairs, ones = stored.bits_as("i16"), 2**bits - 1  # no instruction shifts bytes
             if layout.stays_small:
                 lowered = pairs.binary("lshr", field * bits).bits_as("i8")
-                return lowered.binary("and", ones) - 2 ** (bits - 1)
+                return lowered.binary("and", ones) - (1 << bits - 1)
             raised = pairs.binary("shl", 8 - bits - field * bits).bits_as("i8")
             stored = raised.binary("and", (ones << 8 - bits) - 256)
         if layout.stored == layout.element:

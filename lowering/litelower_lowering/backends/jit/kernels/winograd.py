@@ -369,7 +369,7 @@ def _replace(conv: ContractionKernel, scheme: _Scheme) -> list[Item]:
         return np.asarray(values.reshape(points, channels, depth), patches.buffer.storage)
 
     def by_tap() -> Array:
-        return weights.values()[0].transpose(1, 2, 3, 0).astype(np.float32, order="C")
+        return np.ascontiguousarray(weights.values()[0].transpose(1, 2, 3, 0), np.float32)
 
     before, after = (
         tiles(depth, patches.buffer.storage),
