@@ -14,6 +14,7 @@ from litelower.runtime.random_inputs import random_inputs as random_inputs
 from litelower.tools.bench import bench as bench
 from litelower.tools.bench.profiling import profile as profile
 from litelower.tools.compare import compare as compare
+from litelower.tools.compile import compile as compile
 from litelower.tools.convert import convert as convert
 from litelower.tools.install import install as install
 from litelower.tools.media.samples import Preprocessing as Preprocessing

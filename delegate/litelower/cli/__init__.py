@@ -28,6 +28,7 @@ COMMANDS = (
     "compare",
     "regress",
     "convert",
+    "compile",
     # one name a line, in the order of `--help`
 )
 

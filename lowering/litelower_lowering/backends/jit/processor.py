@@ -32,6 +32,43 @@ ARM_FEATURES = {
 }
 
 
+class CpuidBit(NamedTuple):
+    leaf: int
+    subleaf: int
+    register: int  # 0 to 3 for EAX to EDX
+    bit: int
+
+
+X86_FEATURES = {
+    name: CpuidBit(*register, bit)
+    for register, bits in {
+        (1, 0, 2): {
+            "sse3": 0, "ssse3": 9, "fma": 12, "cx16": 13, "sse4.1": 19, "sse4.2": 20, "movbe": 22,
+            "popcnt": 23, "osxsave": 27, "avx": 28, "f16c": 29,
+        },
+        (7, 0, 1): {
+            "bmi": 3, "avx2": 5, "bmi2": 8, "avx512f": 16, "avx512dq": 17, "avx512cd": 28,
+            "avx512bw": 30, "avx512vl": 31,
+        },
+        (7, 0, 2): {"avx512vbmi": 1, "avx512vbmi2": 6, "gfni": 8, "avx512vnni": 11},
+        (7, 1, 0): {"avxvnni": 4, "avx512bf16": 5},
+        (0x80000001, 0, 2): {"sahf": 0, "lzcnt": 5},
+    }.items()
+    for name, bit in bits.items()
+}  # fmt: skip
+
+_X86_64_V3 = (
+    "sse3", "ssse3", "sse4.1", "sse4.2", "cx16", "popcnt", "sahf", "osxsave", "avx", "avx2", "bmi",
+    "bmi2", "f16c", "fma", "lzcnt", "movbe",
+)  # fmt: skip
+# What LLVM may use, without being told, in code for a target's `cpu`.
+IMPLIED_FEATURES = {
+    "generic": (),
+    "x86-64-v3": _X86_64_V3,
+    "x86-64-v4": (*_X86_64_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
+}
+
+
 def architecture() -> str:
     return {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
 
