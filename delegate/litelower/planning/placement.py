@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal
 
 from litelower.planning import policy
@@ -44,6 +45,20 @@ class Placer:
         )
         self.host, self.foreign = HostBackend(), ForeignBackend()
         self._late_refusals: dict[Step, dict[str, Refusal]] = {}
+
+    def place_all(self, steps: Sequence[Step]) -> list[Placement]:
+        """The nodes of one subgraph."""
+        placements = [self.place(step) for step in steps]
+        for backend, following in pairwise(self.backends.values()) if self.prefers_speed else ():
+            is_numpy = following is self._definitions  # which outruns nobody
+            if not is_numpy and (refusal := policy.outrun(backend, steps)):
+                for position, placement in enumerate(placements):
+                    if placement.engine is backend:
+                        other = self.place(placement.step, {backend.name: refusal})
+                        placements[position] = (
+                            other if other.backend == following.name else placement
+                        )
+        return placements
 
     def place(self, step: Step, passed_over: Mapping[str, Refusal] | None = None) -> Placement:
         """`passed_over` has back ends that are not to be asked, each with the reason."""

@@ -83,7 +83,7 @@ class Plan:
         self.initialisers = [g for g in analysis.initialisers if not self._errors_in(g.walk())]
 
     def plan_graph(self, graph: Graph) -> GraphPlan:
-        placements = [self.placer.place(step) for step in graph.steps]
+        placements = self.placer.place_all(graph.steps)
         stages = partition(placements, graph.outputs)
         if self.placer.prefers_speed and (moved := self._absorb_slivers(stages)):
             placements = [moved.get(placement, placement) for placement in placements]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from litelower_lowering.backends.base import Backend, Refusal
@@ -27,6 +28,11 @@ def slower(backend: Backend, step: Step) -> Refusal | None:
     if backend.is_slower_than_host(step) and is_trusted(step):
         return Refusal(FASTER_ELSEWHERE, f"LiteRT's own kernel is faster for this {step.name}")
     return None
+
+
+def outrun(backend: Backend, steps: Sequence[Step]) -> Refusal | None:
+    """Why a back end should leave the next one all that it takes of a subgraph."""
+    return Refusal(FASTER_ELSEWHERE, reason) if (reason := backend.why_slower(steps)) else None
 
 
 def sliver(partition: Partition[Any], owner: Backend, neighbour: Backend) -> Refusal | None:

@@ -1,6 +1,6 @@
 """On a processor that the project has not measured, the first load tries `jit` against XNNPACK.
 
-The back end keeps what is found for each arithmetic. The planner only asks it for its standing.
+The back end keeps what is found for each arithmetic. The planner only asks it what follows.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from litelower_lowering.backends.base import Refusal
 from litelower_models.builder import Builder
 from litelower_models.format.reader import read_model
 
-_ARITHMETICS = ("int8", "uint8", "float32")
-_ROUNDS = 15
+_ARITHMETICS = ("int8", "uint8", "float32", "dynamic-range", "int4")
+_ROUNDS, _ENOUGH_SECONDS = 15, 0.2  # for each arithmetic
 
 
 def settle_default_order(backends: Backends | None) -> None:
@@ -41,26 +41,48 @@ def settle_default_order(backends: Backends | None) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=3)
     elif found := jit.speedups():
         figures = ", ".join(f"{name} {speedup:.2f}x" for name, speedup in found.items())
-        log.info("jit is %s in this machine's trial against XNNPACK: %s", standing, figures)
+        log.info("jit's speed in this machine's trial, as a multiple of XNNPACK's: %s", figures)
 
 
-def _speedup(tensor_type: str) -> float | None:
-    """XNNPACK's time over jit's on one inverted residual block, or None if their results differ."""
-    model = read_model(_trial_model(tensor_type))
+def _speedup(arithmetic: str) -> float | None:
+    """XNNPACK's time over jit's on a typical block of layers, or None if their results differ."""
+    is_hybrid = arithmetic in ("dynamic-range", "int4")
+    model = read_model((_feed_forward if is_hybrid else _inverted_residual)(arithmetic))
     plans = [Plan(model, [name], fallback=False) for name in ("jit", "xnnpack")]
     runs = [Executor(plan).runner(plan.entries[0]) for plan in plans]
     (image,), best = random_inputs(plans[0].entries[0]), [np.inf, np.inf]
-    for _ in range(_ROUNDS):
+    end = perf_counter() + _ENOUGH_SECONDS
+    for turn in range(_ROUNDS):
+        if turn > 1 and perf_counter() > end:
+            break
         for number, run in enumerate(runs):
             start = perf_counter()
             run(image)
             best[number] = min(best[number], perf_counter() - start)
     ours, theirs = (run(image)[0].astype(np.float64) for run in runs)
-    allowed = 1e-4 * np.abs(theirs).max() if tensor_type == "float32" else 2
+    # The two may quantize activations differently as they run.
+    share = 0.05 if is_hybrid else 1e-4
+    allowed = share * np.abs(theirs).max() if is_hybrid or arithmetic == "float32" else 2
     return best[1] / best[0] if np.abs(ours - theirs).max() <= allowed else None
 
 
-def _trial_model(tensor_type: str) -> bytes:
+def _feed_forward(arithmetic: str) -> bytes:
+    b, random, rows = Builder(), np.random.default_rng(0), 32
+    data = b.input([rows, 256])
+    for shape, make in (((768, 256), b.tensor), ((256, 768), b.output)):
+        if arithmetic == "int4":
+            weights = b.constant(random.integers(-7, 8, shape), "int4")
+            b.quantize_in_blocks(weights, np.full((shape[0], shape[1] // 32), 2.0**-6))
+        else:
+            steps = random.integers(-127, 128, shape)
+            weights = b.constant(steps, "int8", scale=[2.0**-10] * shape[0])
+        result = make([rows, shape[0]])
+        b.node("FULLY_CONNECTED", [data, weights, None], [result], "FullyConnectedOptions")
+        data = result
+    return b.build()
+
+
+def _inverted_residual(tensor_type: str) -> bytes:
     b, random, size = Builder(), np.random.default_rng(0), 56
     is_float, offset = tensor_type == "float32", 128 * (tensor_type == "uint8")
     quantization: dict[str, Any] = {} if is_float else {"scale": 1 / 32, "zero_point": offset}

@@ -83,10 +83,14 @@ class Backend(ABC):
         """A recipe that has LiteRT's own kernel run a refused node inside one of its partitions."""
         return None
 
-    # Only the default plan asks these three. A list of back ends is obeyed as it stands.
+    # Only the default plan asks these four. A list of back ends is obeyed as it stands.
 
     def standing(self) -> Standing:
         return "ahead"
+
+    def why_slower(self, steps: Sequence[Step]) -> str | None:
+        """Why the next back end is the faster one for a subgraph of these nodes, if it is."""
+        return None
 
     def seconds(self, step: Step) -> float | None:
         """Roughly what a node that it takes would cost, if it can tell."""

@@ -7,8 +7,8 @@ a table of calls (`passes/`), written as LLVM IR (`kernels/`, `codegen/`) and lo
 from __future__ import annotations
 
 import json
-import math
 import platform
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,7 @@ from litelower_lowering.backends.jit.rules.lowering import Emit, Lowering
 from litelower_lowering.execution.programs import Partition
 from litelower_lowering.ir.definition import operators
 from litelower_lowering.ir.steps import Step
-from litelower_lowering.ops.common.contraction import count_operations
+from litelower_lowering.ops.common.contraction import Contraction, count_operations
 from litelower_lowering.runtime import Runtime
 from litelower_models.diagnostics import Code
 from litelower_models.graph import Array
@@ -42,6 +42,7 @@ _NO_TARGET = (
 # XNNPACK's time over ours for each arithmetic, or None where the two gave different results.
 Speedups = dict[str, float | None]
 _speedups: dict[targets.Target, Speedups] = {}
+_SMALL_SHARE = 0.1  # of a subgraph's operations, too few to decide where it runs
 
 
 class JitBackend(Backend):
@@ -78,13 +79,25 @@ class JitBackend(Backend):
         return 4e-12 * count_operations(step) + 2e-10 * sum(value.size for value in step.outputs)
 
     def standing(self) -> Standing:
-        """It leads only where it has been measured ahead of XNNPACK."""
+        """It leads only where it has been measured ahead of XNNPACK, in some arithmetic."""
         if (speedups := self.speedups()) is None:
             return "behind"
         if wrong := [arithmetic for arithmetic, speedup in speedups.items() if speedup is None]:
             reason = f"its {' and '.join(wrong)} results differ from XNNPACK's on this machine"
             return Refusal(JIT_PROCESSOR, reason)
-        return "ahead" if math.prod(filter(None, speedups.values())) >= 1 else "behind"
+        return "ahead" if max(filter(None, speedups.values()), default=1) >= 1 else "behind"
+
+    def why_slower(self, steps: Sequence[Step]) -> str | None:
+        """A subgraph goes as a whole: changing engines at each layer costs more than it saves."""
+        lost = {name: x for name, x in (self.speedups() or {}).items() if x and x < 1}
+        work: Counter[str] = Counter()
+        for step in steps if lost else ():
+            if step.verdict == "ready" and step.outputs:
+                work[_arithmetic(step)] += count_operations(step) + step.outputs[0].size
+        for name, operations in work.most_common():
+            if name in lost and operations >= _SMALL_SHARE * work.total():
+                return f"in this machine's trial its {name} speed was {lost[name]:.2f} of XNNPACK's"
+        return None
 
     def speedups(self) -> Speedups | None:
         """What this machine's trial found: nothing where none is needed, and None until it ran."""
@@ -102,6 +115,13 @@ class JitBackend(Backend):
         assert self.target is not None
         _speedups[self.target] = speedups
         cache.keep(_trial_key(self.target), json.dumps(speedups).encode())
+
+
+def _arithmetic(step: Step) -> str:
+    """By the names that the trial gives them."""
+    if not isinstance(step.op, Contraction) or step.op.arithmetic in ("float", "quantized"):
+        return step.outputs[0].type
+    return "dynamic-range" if step.input(1).type.endswith("int8") else "int4"
 
 
 def _trial_key(target: targets.Target) -> str:
