@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum
@@ -20,16 +20,18 @@ from litelower.planning.plan import Plan, check_signature_names
 from litelower.planning.registry import Backends, make_backends
 from litelower.planning.report import Report, describe
 from litelower.plugin import Delegate, TrailingDelegate
-from litelower.runtime.allocation import Allocation, SizedModel, Views, reader
+from litelower.runtime.allocation import Allocation, Views, reader
 from litelower.runtime.arguments import conform, in_litert_words
+from litelower.runtime.binding import is_bindable
+from litelower.runtime.sizes import ResizableModel
 from litelower.runtime.tensor_details import node_details, tensor_details
 from litelower.runtime.trial import settle_default_order
 from litelower_lowering.backends.base import Refusal
-from litelower_lowering.ir.values import declare
+from litelower_lowering.ir.values import Value, declare
 from litelower_lowering.litert import stock
-from litelower_lowering.runtime import Runtime
 from litelower_models.diagnostics import Fault, ModelError, brackets
-from litelower_models.format.reader import read_model
+from litelower_models.format.reader import is_bundle, read_model
+from litelower_models.format.writer import file_content
 from litelower_models.graph import Array, Model, Shape
 
 __all__ = [
@@ -40,9 +42,6 @@ __all__ = [
     "load_delegate",
 ]
 
-_SIZINGS_KEPT = 4
-# Faults that no other input size can cure.
-_SIZELESS = ("data-flow", "no-kernel", "quantization", "tensor-declaration", "tensor-index")
 _HOW_TO_RESIZE = "call resize_tensor_input() and allocate_tensors() to run at that size"
 # Errors begin with LiteRT's own words wherever it has some, as programs match on them.
 _VIEW_HELD = (
@@ -60,7 +59,7 @@ class InterpreterError(ModelError, RuntimeError):
 
 
 @contextmanager
-def _as_runtime_error() -> Iterator[None]:
+def as_runtime_error() -> Iterator[None]:
     try:
         yield
     except ModelError as error:
@@ -102,17 +101,19 @@ class Interpreter:
             raise ValueError(f"type of num_threads should be int, not {num_threads!r}")
         if num_threads is not None and num_threads < 1:
             raise ValueError(f"num_threads should >= 1, not {num_threads}")
-        by_resolver = _backends_for(experimental_op_resolver_type)
+        by_resolver = backends_for(experimental_op_resolver_type)
         self._model = _read(model_path, model_content)
         self._backends = by_resolver if backends is None else backends
         delegates = [d for d in experimental_delegates or () if not isinstance(d, Delegate)]
         if delegates or self._custom_op_registerers:
+            if is_bundle(model_path or model_content or b""):
+                model_path, model_content = None, file_content(self._model)
             # A registerer may replace any kernel, and a partition hides its intermediates.
             if backends is None and (
                 self._custom_op_registerers or experimental_preserve_all_tensors
             ):
                 self._backends = []
-            with _as_runtime_error():
+            with as_runtime_error():
                 if not fallback:
                     Plan(self._model, self._backends, fallback=False).raise_if_nothing_runs()
                 delegates.append(TrailingDelegate(self._model, self._backends, precision=precision))
@@ -129,12 +130,16 @@ class Interpreter:
             )  # fmt: skip
             return
         settle_default_order(self._backends)
-        self._fallback, self._threads, self._precision = fallback, num_threads, precision
-        self._preserve_all = experimental_preserve_all_tensors
+        self._sizes = ResizableModel(
+            self._model,
+            self._backends,
+            num_threads,
+            precision,
+            fallback=fallback,
+            preserve_all=experimental_preserve_all_tensors,
+        )
+        self._preserves_all = experimental_preserve_all_tensors
         self._compress_zero_points = experimental_compress_quantization_zero_points
-        self._resizes: dict[int, dict[int, Shape]] = {}
-        self._sizings: dict[Hashable, SizedModel] = {}  # the most recently used last
-        self._runtime: Runtime | None = None
         self._allocations: dict[int, Allocation] = {}  # those in use, by subgraph
         self._has_allocated = False
         self._stale_inputs: dict[int, dict[int, Array]] = {}
@@ -143,15 +148,15 @@ class Interpreter:
         self._discard_allocations()
         TFLiteMetrics().increase_counter_interpreter_creation()  # LiteRT's hook, empty by default
         # A model whose sizes are open may be right only once the user has set them.
-        if not _may_need_resizing((sizing := self._sizing()).plan):
-            with _as_runtime_error():
-                self._runtime = sizing.start(num_threads, precision, None).runtime
+        if not self._sizes.sized().may_need_resizing():
+            with as_runtime_error():
+                self._sizes.started()
 
     def set_tensor(self, tensor_index: int, value: Any) -> None:
         """Copy `value` into an input or a variable tensor."""
         try:
             buffer, dtype, shape = self._ports[tensor_index]
-            if value.dtype is dtype and value.shape == shape:
+            if (value.dtype is dtype or value.dtype == dtype) and value.shape == shape:
                 buffer[...] = value
                 return
         except (KeyError, AttributeError):
@@ -194,8 +199,8 @@ class Interpreter:
 
     def reset_all_variables(self) -> None:
         """Zero the variable tensors. As in LiteRT, resource variables keep their values."""
-        if self._runtime:
-            self._runtime.reset_variable_tensors()
+        if self._sizes.runtime:
+            self._sizes.runtime.reset_variable_tensors()
 
     def get_input_details(self) -> list[dict[str, Any]]:
         return [self._get_tensor_details(i, 0) for i in self._model.subgraphs[0].inputs]
@@ -233,7 +238,7 @@ class Interpreter:
     @property
     def report(self) -> Report:
         """Where each node runs at the current input sizes."""
-        return describe(self._sizing().plan)
+        return describe(self._sizes.sized().plan)
 
     # Private in LiteRT too, but its tools and many programs call these five.
 
@@ -267,55 +272,36 @@ class Interpreter:
         hints = {} if subgraph_index else self._hints
         shape = allocation.shape(index) if allocation else hints.get(index)
         if shape is None:
-            shape = self._resizes.get(subgraph_index, {}).get(index, graph.tensors[index].shape)
+            shape = self._sizes.shape(subgraph_index, index)
         return tensor_details(graph, index, shape, compress_zero_points=self._compress_zero_points)
-
-    def _sizing(self) -> SizedModel:
-        """The model at the current sizes. Going back to recent ones compiles nothing."""
-        key = frozenset(
-            (subgraph, *entry)
-            for subgraph, sizes in self._resizes.items()
-            for entry in sizes.items()
-        )
-        sizing = self._sizings.pop(key, None) or SizedModel(
-            Plan(
-                self._model,
-                self._backends,
-                {subgraph: dict(sizes) for subgraph, sizes in self._resizes.items()},
-                fallback=self._fallback,
-                preserve_all=self._preserve_all,
-            )
-        )
-        # A resize may replace the arrays that hold state, to which older runners would cling.
-        others = 0 if sizing.plan.is_stateful else _SIZINGS_KEPT - 1
-        while len(self._sizings) > others:
-            del self._sizings[next(iter(self._sizings))]
-        self._sizings[key] = sizing
-        return sizing
 
     def _allocate(self, subgraph: int) -> Allocation:
         if subgraph in self._allocations:
             return self._allocations[subgraph]
-        with _as_runtime_error():
-            sizing = self._sizing()
-            executor = sizing.start(self._threads, self._precision, self._runtime)
-            self._runtime = executor.runtime
-            allocation = sizing.allocations.get(subgraph) or Allocation(executor, subgraph)
-        sizing.allocations[subgraph] = allocation
-        self._allocations[subgraph] = allocation
+        with as_runtime_error():
+            sized, executor = self._sizes.started()
+            allocation: Allocation = sized.ready.get(subgraph) or Allocation(executor, subgraph)
+        sized.ready[subgraph] = self._allocations[subgraph] = allocation
+        if self._preserves_all:
+            allocation.settle()
         for index, earlier in self._stale_inputs.pop(subgraph, {}).items():
             if earlier.shape == allocation.inputs[index].shape:
                 allocation.inputs[index][...] = earlier
             else:  # as in LiteRT, a resize restarts recurrent state
                 self.reset_all_variables()
         if subgraph == 0:
-            self._ports = {
-                index: (array, array.dtype, array.shape)
-                for index, array in allocation.inputs.items()
-                if not array.dtype.hasobject
-            }
-            self._readers, self._hints, self._has_allocated = allocation.readers, {}, True
+            self._hints, self._has_allocated = {}, True
+            if not allocation.runs_directly:
+                self._lay_out(allocation)
         return allocation
+
+    def _lay_out(self, allocation: Allocation) -> None:
+        self._readers = allocation.readers
+        self._ports = {
+            index: (array, array.dtype, array.shape)
+            for index, array in allocation.inputs.items()
+            if not array.dtype.hasobject
+        }
 
     def _resize(self, index: int, shape: Shape, subgraph: int, strict: bool = False) -> None:
         graph = self._model.subgraphs[subgraph]
@@ -326,7 +312,7 @@ class Interpreter:
         tensor = graph.tensors[index]
         is_given = index in graph.inputs or tensor.is_variable
         if is_given:
-            current = self._resizes.get(subgraph, {}).get(index, tensor.shape)
+            current = self._sizes.shape(subgraph, index)
         else:
             current = tuple(self._get_tensor_details(index, subgraph)["shape"])
         pattern = tensor.shape_signature or current
@@ -344,7 +330,7 @@ class Interpreter:
         if shape == current:
             return
         if is_given:
-            self._resizes.setdefault(subgraph, {})[index] = shape
+            self._sizes.resize(subgraph, index, shape)
         elif tensor.data is not None:
             raise RuntimeError(f"Attempting to resize a fixed-size tensor: {problem}")
         else:  # as in LiteRT, the node that computes it has the last word
@@ -353,7 +339,9 @@ class Interpreter:
         self._discard_allocations()
 
     def _discard_allocations(self) -> None:
-        self._stale_inputs |= {index: old.inputs for index, old in self._allocations.items()}
+        for subgraph, old in self._allocations.items():
+            self._stale_inputs[subgraph] = old.latest_inputs()
+            old.forget_last_call()
         self._allocations = {}
         self._ports = {}
         self._readers = {}
@@ -384,7 +372,12 @@ class Interpreter:
     def _allocated(self, subgraph: int, error: type[Exception]) -> Allocation:
         if subgraph not in self._allocations and (subgraph or not self._has_allocated):
             raise error(_NOT_READY[error])
-        return self._allocate(subgraph)  # resizing one signature leaves the main graph usable
+        allocation = self._allocate(subgraph)  # resizing one signature leaves the main graph usable
+        if allocation.runs_directly:
+            allocation.settle()
+            if subgraph == 0:
+                self._lay_out(allocation)
+        return allocation
 
     def _array(self, tensor_index: int, subgraph: int) -> Array:
         index = self._checked(tensor_index, subgraph)
@@ -416,15 +409,7 @@ class Interpreter:
         buffer = self._array(index, subgraph)
         if not buffer.flags.writeable:
             raise ValueError(f"Cannot set tensor: tensor {index} is a constant")
-        value = self._allocations[subgraph].graph.values[index]
-        try:
-            buffer[...] = conform(
-                given, value, f'input {index} "{value.tensor.name}"', _HOW_TO_RESIZE
-            )
-        except ValueError as error:
-            raise ValueError(
-                f"Cannot set tensor: {in_litert_words(given, value)}\n{error}"
-            ) from None
+        buffer[...] = _conform(given, self._allocations[subgraph].graph.values[index])
 
     def _check_subgraph(self, subgraph: int) -> None:
         if subgraph not in range(count := len(self._model.subgraphs)):
@@ -484,6 +469,7 @@ class SignatureRunner:
         self._faults = check_signature_names(interpreter._model, signature)
         self._inputs = dict(sorted(signature.inputs.items()))
         self._outputs = dict(sorted(signature.outputs.items()))
+        self._names = {index: name for name, index in self._inputs.items()}
 
     def __call__(self, /, **arrays: Any) -> dict[str, Any]:
         interpreter, subgraph = self._interpreter, self._subgraph
@@ -495,13 +481,16 @@ class SignatureRunner:
             if allocation is None or allocation.inputs[index].shape != shape:
                 interpreter._resize(index, shape, subgraph)
         allocation = interpreter._allocate(subgraph)
-        for name, array in arrays.items():
-            buffer = allocation.inputs[self._inputs[name]]
-            if getattr(array, "dtype", None) is buffer.dtype and not buffer.dtype.hasobject:
-                buffer[...] = array
-            else:
-                interpreter._set(self._inputs[name], array, subgraph)
         try:
+            if allocation.runs_directly:
+                return self._run_directly(allocation, arrays)
+            for name, array in arrays.items():
+                buffer = allocation.inputs[self._inputs[name]]
+                dtype = getattr(array, "dtype", None)
+                if dtype is not None and dtype == buffer.dtype and not buffer.dtype.hasobject:
+                    buffer[...] = array
+                else:
+                    interpreter._set(self._inputs[name], array, subgraph)
             allocation.invoke()
         except ModelError as error:
             raise InterpreterError(error.diagnostics) from None
@@ -516,6 +505,19 @@ class SignatureRunner:
 
     def get_output_details(self) -> dict[str, dict[str, Any]]:
         return self._details(self._outputs)
+
+    def _run_directly(self, allocation: Allocation, arrays: dict[str, Any]) -> dict[str, Any]:
+        inputs = []
+        for index, port in allocation.inputs.items():
+            array = arrays[self._names[index]] if index in self._names else port
+            fits = is_bindable(array, port)
+            inputs.append(array if fits else _conform(array, allocation.graph.values[index]))
+        outputs = zip(allocation.graph.outputs, allocation.run_directly(inputs), strict=True)
+        results = {value.index: array if array.ndim else array[()] for value, array in outputs}
+        named = {name: results[index] for name, index in self._outputs.items()}
+        if len(set(self._outputs.values())) < len(named):  # two names must not share memory
+            return {name: array.copy() for name, array in named.items()}
+        return named
 
     def _refusal(self, given: list[str]) -> Exception:
         if self._faults:
@@ -535,6 +537,13 @@ class SignatureRunner:
         return {name: details(index, self._subgraph) for name, index in tensors.items()}
 
 
+def _conform(given: ArrayLike, value: Value) -> Array:
+    try:
+        return conform(given, value, f'input {value.index} "{value.tensor.name}"', _HOW_TO_RESIZE)
+    except ValueError as error:
+        raise ValueError(f"Cannot set tensor: {in_litert_words(given, value)}\n{error}") from None
+
+
 def _read(path: str | os.PathLike[str] | None, content: bytes | None) -> Model:
     if path and content:
         raise ValueError("Can't both provide `model_path` and `model_content`")
@@ -551,7 +560,7 @@ def _read(path: str | os.PathLike[str] | None, content: bytes | None) -> Model:
         raise ModelError([replace(first, message=message), *others]) from None
 
 
-def _backends_for(resolver: Enum) -> Backends | None:
+def backends_for(resolver: Enum) -> Backends | None:
     """Each package has its own OpResolverType, so its members go by name."""
     name = getattr(resolver, "name", None)
     if name not in OpResolverType.__members__:
@@ -561,14 +570,3 @@ def _backends_for(resolver: Enum) -> Backends | None:
         usable = (b for b in make_backends(None).values() if not isinstance(b.standing(), Refusal))
         return [backend.name for backend in usable if backend.name != "xnnpack"]
     return ["numpy"] if name == "BUILTIN_REF" else None
-
-
-def _may_need_resizing(plan: Plan) -> bool:
-    """Whether the model has faults that other input sizes could cure."""
-    inputs = (value.tensor for graph in plan.entries.values() for value in graph.inputs)
-    errors = [error for graph in plan.graphs for error in graph.errors()]
-    return (
-        any(-1 in (tensor.shape_signature or ()) for tensor in inputs)
-        and bool(errors)
-        and all(error.node is not None and error.code not in _SIZELESS for error in errors)
-    )

@@ -22,6 +22,7 @@ from litelower.planning.registry import Backends
 from litelower.planning.report import Report, describe
 from litelower.runtime import pickling
 from litelower.runtime.arguments import conform
+from litelower.runtime.binding import DirectCall, is_bindable, is_worth_binding
 from litelower.runtime.executor import Executor
 from litelower.runtime.trial import settle_default_order
 from litelower_lowering.execution.programs import BufferedRunner
@@ -76,9 +77,7 @@ class LoadedModel:
         } | {name: position for position, name in enumerate(self.input_names)}
         self._count = len(graph.inputs)
         self._functions: dict[str, LoadedModel] = {}
-        # The other signatures are reached through the main graph, so its fault waits for a call.
-        is_blocked = signature is None and self.executor.plan.errors(0)
-        self._idle = [] if is_blocked else [self._open()]
+        self._idle = [] if signature is None and self._can_wait() else [self._open()]
 
     def __call__(self, /, *arrays: ArrayLike, **named: ArrayLike) -> list[Array]:
         """Run the model. The caller owns the arrays that it returns."""
@@ -136,6 +135,15 @@ class LoadedModel:
             key = self._signature.key if self._signature else None
             return _unpickle, (pickling.save(self.executor, key),)
 
+    def _can_wait(self) -> bool:
+        """Whether the main graph is compiled only if it is called.
+
+        The other signatures are reached through it, so it may never be, and its faults must not
+        block them. Without fallback, a node that is refused as it compiles must fail the load.
+        """
+        plan = self.executor.plan
+        return bool(plan.errors(0)) or (len(plan.entries) > 1 and plan.fallback)
+
     def _run(self, arrays: Sequence[ArrayLike]) -> list[Array]:
         call = self._idle.pop() if self._idle else self._open()
         try:
@@ -153,6 +161,8 @@ class LoadedModel:
         runner = self.executor.runner(self._graph)
         if not isinstance(runner, BufferedRunner) or any(b.dtype.hasobject for b in runner.inputs):
             return _plain_call(runner, checks)
+        if is_worth_binding(runner):
+            return _direct_call(DirectCall(runner, self.executor.pool), runner.inputs, checks)
         if len(runner.inputs) == len(runner.outputs) == 1:
             return _single_call(runner, checks[0])
         return _buffered_call(runner, checks)
@@ -203,7 +213,7 @@ def _single_call(runner: BufferedRunner, check: _Check) -> _Call:
 
     def call(array: Any) -> list[Array]:
         try:
-            fits = array.dtype is dtype and array.shape == shape
+            fits = (array.dtype is dtype or array.dtype == dtype) and array.shape == shape
         except AttributeError:
             fits = False
         buffer[...] = array if fits else check(array)
@@ -220,10 +230,21 @@ def _buffered_call(runner: BufferedRunner, checks: Sequence[_Check]) -> _Call:
     def call(*arrays: Any) -> list[Array]:
         for position, buffer, dtype, shape, check in ports:
             array = arrays[position]
-            fits = getattr(array, "dtype", None) is dtype and array.shape == shape
+            try:
+                fits = (array.dtype is dtype or array.dtype == dtype) and array.shape == shape
+            except AttributeError:
+                fits = False
             buffer[...] = array if fits else check(array)
         invoke()
         return [output.copy() for output in outputs]
+
+    return call
+
+
+def _direct_call(run: DirectCall, ports: Sequence[Array], checks: Sequence[_Check]) -> _Call:
+    def call(*arrays: Any) -> list[Array]:
+        given = zip(arrays, ports, checks, strict=True)
+        return run([x if is_bindable(x, port) else check(x) for x, port, check in given])
 
     return call
 

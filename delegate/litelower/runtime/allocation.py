@@ -3,34 +3,18 @@
 from __future__ import annotations
 
 import sys
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from numpy.lib.stride_tricks import as_strided
 
-from litelower.planning.plan import Plan
-from litelower.runtime.executor import Executor, blank
+from litelower.runtime.binding import DirectCall, is_worth_binding
+from litelower.runtime.executor import Executor
+from litelower.runtime.joining import blank
 from litelower_lowering.execution.programs import BufferedRunner
-from litelower_lowering.runtime import Runner, Runtime
+from litelower_lowering.runtime import Runner
 from litelower_models.graph import Array, Shape
-
-
-class SizedModel:
-    """The model at one set of input sizes."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.executor: Executor | None = None
-        self.allocations: dict[int, Allocation] = {}  # by subgraph
-
-    def start(self, threads: int | None, precision: str, state_of: Runtime | None) -> Executor:
-        """Raises ModelError if the model cannot run at these sizes."""
-        if self.executor is None:
-            self.executor = Executor(self.plan, threads, precision, state_of=state_of)
-            weakref.finalize(self, self.executor.release)
-        return self.executor
 
 
 class Allocation:
@@ -45,7 +29,11 @@ class Allocation:
         self.invoke: Callable[[], object]
         # What `get_tensor` calls, for the outputs that stay in one place.
         self.readers: dict[int, Callable[[], Any]] = {}
+        self._direct: DirectCall | None = None
+        self._elsewhere: tuple[list[Array], list[Array]] | None = None
         if isinstance(runner, BufferedRunner):
+            if is_worth_binding(runner) and len(set(input_indices)) == len(input_indices):
+                self._direct = DirectCall(runner, executor.pool)
             self.inputs = dict(zip(input_indices, runner.inputs, strict=True))
             self._outputs = dict(zip(output_indices, runner.outputs, strict=True))
             self.readers = {index: reader(array) for index, array in self._outputs.items()}
@@ -59,6 +47,36 @@ class Allocation:
             }
             self._outputs = {}
             self.invoke = partial(_run, runner, self.inputs, output_indices, self._outputs)
+
+    @property
+    def runs_directly(self) -> bool:
+        """Whether its tensors are large, and the user has not asked for one by its index."""
+        return self._direct is not None
+
+    def run_directly(self, inputs: list[Array]) -> list[Array]:
+        """Run on bindable arrays and return new ones. The tensors catch up only in `settle`."""
+        assert self._direct is not None
+        self._elsewhere = None  # so that the last call's arrays can be recycled
+        outputs = self._direct(inputs)
+        self._elsewhere = inputs, outputs
+        return outputs
+
+    def latest_inputs(self) -> dict[int, Array]:
+        arrays = self._elsewhere[0] if self._elsewhere else self.inputs.values()
+        return dict(zip(self.inputs, arrays, strict=True))
+
+    def settle(self) -> None:
+        """Make the tensors hold the last call's values, from now on."""
+        if self._elsewhere:
+            for index, array in self.latest_inputs().items():
+                self.inputs[index][...] = array
+            for value, array in zip(self.graph.outputs, self._elsewhere[1], strict=True):
+                if not value.is_constant:
+                    self._outputs[value.index][...] = array
+        self._direct = self._elsewhere = None
+
+    def forget_last_call(self) -> None:
+        self._elsewhere = None
 
     def array(self, index: int) -> Array | None:
         """The tensor's memory, unless it exists only while the model runs."""

@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-
-import numpy as np
 
 from litelower.planning.log import log, log_late_refusals, log_plan
 from litelower.planning.partitioner import Stage
 from litelower.planning.plan import Plan
+from litelower.runtime.binding import OutputPool
+from litelower.runtime.joining import JoinedRunner
 from litelower_lowering.analysis.memory import available_memory, check_planned_memory
 from litelower_lowering.backends.base import LateRefusal
 from litelower_lowering.execution.programs import BufferedRunner, Program
 from litelower_lowering.execution.tape import Task, record
 from litelower_lowering.ir.limits import LARGEST_PLANNED_BYTES, LIMIT_EXCEEDED
 from litelower_lowering.ir.steps import Graph
-from litelower_lowering.ir.values import Value
 from litelower_lowering.runtime import Runner, Runtime
 from litelower_models.diagnostics import ModelError
-from litelower_models.graph import Array
 
 PRECISIONS = ("float32", "bf16")
 
@@ -49,6 +45,7 @@ class Executor:
             initialisers=plan.initialisers,
         )
         self._programs: dict[Stage, Program] = {}
+        self.pool = OutputPool()
         if log.isEnabledFor(logging.INFO):
             log_plan(plan)
         self.runtime.initialise()
@@ -88,7 +85,7 @@ class Executor:
             and all(isinstance(task.run, BufferedRunner) for task in tasks)
             and not any(value.is_variable for value in (*graph.inputs, *graph.outputs))
         ):
-            return _join(tasks, graph)
+            return JoinedRunner(tasks, graph)
         return record(tasks, graph.inputs, graph.outputs, self.runtime)
 
     def programs(self, graph: Graph) -> dict[Stage, Program]:
@@ -117,43 +114,22 @@ class Executor:
         assert stage.engine is not None
         return stage.engine.compile(stage.partition, self.runtime)
 
+    def program_bytes(self) -> int:
+        """The weights and code that nothing but this executor holds.
+
+        A program that shares its weights says in `own_bytes` what it has besides.
+        """
+        total = 0
+        for stage, program in list(self._programs.items()):
+            if (own := getattr(program, "own_bytes", None)) is None:
+                used = {value for step in stage.partition.steps for value in step.operands}
+                own = sum(value.nbytes for value in used if value.is_constant)
+            total += own
+        return total
+
     def release(self) -> None:
         """Free the compiled programs now. The runtime refers back here, so they would linger."""
         self._programs.clear()
-
-
-def _join(tasks: Sequence[Task], graph: Graph) -> BufferedRunner:
-    """One runner over the partitions' own arrays, which copies only between partitions."""
-    homes: dict[Value, Array] = {}
-    actions: list[Callable[[], object]] = []
-    for run, inputs, outputs in tasks:
-        assert isinstance(run, BufferedRunner)
-        for value, buffer in zip(inputs, run.inputs, strict=True):
-            assert value is not None
-            if (home := homes.setdefault(value, buffer)) is not buffer:
-                actions.append(partial(buffer.__setitem__, ..., home))
-        actions.append(run.invoke)
-        homes.update(zip(outputs, run.outputs, strict=True))
-    for value in (*graph.inputs, *graph.outputs):
-        if value not in homes:
-            homes[value] = value.array if value.is_constant else blank(value)
-
-    def invoke() -> None:
-        for action in actions:
-            action()
-
-    return BufferedRunner(
-        [homes[value] for value in graph.inputs],
-        [homes[value] for value in graph.outputs],
-        actions[0] if len(actions) == 1 else invoke,
-    )
-
-
-def blank(value: Value) -> Array:
-    """What a tensor holds before anything is written to it."""
-    if value.type == "string":
-        return np.full(value.shape, b"", object)
-    return np.zeros(value.shape, value.dtype)
 
 
 def thread_count(num_threads: int | None) -> int:

@@ -16,7 +16,7 @@ from litelower_lowering.backends.base import Backend
 from litelower_lowering.runtime import Runtime
 from litelower_models.format.reader import read_model
 from litelower_models.format.storage import dtype_of
-from litelower_models.format.writer import write_model
+from litelower_models.format.writer import file_content
 from litelower_models.graph import Array, Signature
 
 FORMAT_VERSION = 1
@@ -24,8 +24,7 @@ FORMAT_VERSION = 1
 
 def save(executor: Executor, signature: str | None) -> dict[str, Any]:
     plan = executor.plan
-    source = plan.model.source
-    content = write_model(plan.model) if source is None else source.tobytes()
+    content = file_content(plan.model)
     backends = None if plan.backends is None else list(map(_storable, listed(plan.backends)))
     return _saved(content, backends, plan.resizes, plan.fallback, executor.runtime, signature)
 

@@ -49,6 +49,10 @@ def _size(value: Value) -> int:
     return 0 if value.is_constant or value.is_variable or value.dynamic else value.nbytes
 
 
+def peak_bytes(graph: Graph) -> int:
+    return _peak(graph)[0]
+
+
 def _peak(graph: Graph) -> tuple[int, Step | None]:
     """The most bytes that are alive at once, and the node that runs then."""
     last_use = {value: step for step in graph.steps for value in (*step.outputs, *step.operands)}

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from litelower_models.diagnostics import Code, Diagnostic, ModelError
 from litelower_models.format import schema
+from litelower_models.format.bundle import MAGIC, Bundle, BundledWeights
 from litelower_models.format.calls import check_calls, check_node_count
 from litelower_models.format.external import WeightFiles, whole_file
 from litelower_models.format.flatbuffer import DamagedError, Flatbuffer, Table
@@ -119,18 +121,74 @@ def read_model(source: ModelSource, *, mapped: bool = False) -> Model:
 
     Weights are views of one buffer for each file. With `mapped` that is the file itself, so they
     are read only if they are used, and the model must not outlive a change to the file.
+
+    A .litertlm bundle gives its main model, and `chat.litertlm#embedder` another by its role.
     """
     if isinstance(source, Model):
         return source
-    if isinstance(source, str | os.PathLike):
-        view, path = _open(source, mapped), Path(os.fsdecode(source))
-    elif isinstance(source, bytes | bytearray | memoryview):
-        view, path = memoryview(bytes(source)), None
-        _check_format(bytes(view[:_HEAD]))
-    else:
-        raise TypeError(f"a model is a path or bytes, not {type(source).__name__}")
-    try:
+    view, path, role = _content(source, mapped)
+    if view[: len(MAGIC)] == MAGIC:
+        with _damage_reported(view):
+            return read_bundled_model(Bundle(view), role)
+    if role is not None:
+        raise ValueError(f"{path} is not a .litertlm bundle, so it has no model {role!r}")
+    with _damage_reported(view):
         return _Reader(view, WeightFiles(path, mapped)).model()
+
+
+def read_with_bundle(source: ModelSource) -> tuple[Model, Bundle | None]:
+    """As `read_model`, with the bundle that holds the model if there is one."""
+    if isinstance(source, Model) or not is_bundle(source):
+        return read_model(source), None
+    view, _, role = _content(source, mapped=False)
+    with _damage_reported(view):
+        bundle = Bundle(view)
+        return read_bundled_model(bundle, role), bundle
+
+
+def read_bundled_model(bundle: Bundle, role: str | None = None) -> Model:
+    view, weights = bundle.model(role)
+    _check_format(bytes(view[:_HEAD]))
+    files = WeightFiles(None, mapped=False) if weights is None else BundledWeights(weights)
+    with _damage_reported(view):
+        model = _Reader(view, files).model()
+    if weights is not None:
+        model.source = None
+    return model
+
+
+def is_bundle(source: ModelSource) -> bool:
+    """Whether it is a bundle, which LiteRT's own interpreter cannot open. A pipe is not read."""
+    if isinstance(source, str | os.PathLike):
+        if not os.path.isfile(path := split_role(source)[0]):
+            return False
+        with open(path, "rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    return isinstance(source, bytes | bytearray | memoryview) and source[: len(MAGIC)] == MAGIC
+
+
+def split_role(path: str | os.PathLike[str]) -> tuple[str, str | None]:
+    """The file that a path names, and what follows `#` if that is no part of the file's name."""
+    whole = os.fsdecode(path)
+    file, _, role = whole.rpartition("#")
+    return (file, role) if os.path.isfile(file) and not os.path.exists(whole) else (whole, None)
+
+
+def _content(source: ModelSource, mapped: bool) -> tuple[memoryview, Path | None, str | None]:
+    if isinstance(source, str | os.PathLike):
+        path, role = split_role(source)
+        return _open(path, mapped), Path(path), role
+    if not isinstance(source, bytes | bytearray | memoryview):
+        raise TypeError(f"a model is a path or bytes, not {type(source).__name__}")
+    view = memoryview(bytes(source))
+    _check_format(bytes(view[:_HEAD]))
+    return view, None, None
+
+
+@contextmanager
+def _damage_reported(view: memoryview) -> Iterator[None]:
+    try:
+        yield
     except (DamagedError, struct.error) as error:
         cause = error if isinstance(error, DamagedError) else "a table lies past its end"
         message = f"the file ({len(view)} bytes) is truncated or damaged: {cause}"
@@ -138,7 +196,7 @@ def read_model(source: ModelSource, *, mapped: bool = False) -> Model:
 
 
 def _check_format(head: bytes) -> None:
-    if head[4:8] != schema.FILE_IDENTIFIER:
+    if head[4:8] != schema.FILE_IDENTIFIER and not head.startswith(MAGIC):
         causes = (cause for matches, cause in _FOREIGN if matches(head))
         unknown = "this is not a .tflite model: it lacks the TFL3 identifier"
         raise ModelError([NOT_TFLITE(next(causes, unknown))])

@@ -40,6 +40,11 @@ def write_model(model: Model, *, buffers_by_offset: bool = False) -> bytes:
     return b"".join(model_pieces(model, buffers_by_offset=buffers_by_offset))
 
 
+def file_content(model: Model) -> bytes:
+    """One .tflite file with all of the model: its own, if it has one."""
+    return write_model(model) if model.source is None else model.source.tobytes()
+
+
 def model_pieces(model: Model, *, buffers_by_offset: bool = False) -> list[bytes | memoryview]:
     """`write_model` in parts. A buffer that follows the flatbuffer is a view, and is not read."""
     if loss := next(_losses(model), None):

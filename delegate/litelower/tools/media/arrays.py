@@ -22,12 +22,20 @@ log = logging.getLogger("litelower")
 _LONGEST_NAME = 4096  # in characters, of which a ZIP member may have 65,535 bytes
 
 
-def read_arrays(path: Path, inputs: Mapping[str, Value]) -> list[Array]:
-    """One array for each of `inputs`. An archive holds them by name, or as input0 or arr_0."""
+def read_arrays(
+    path: Path, inputs: Mapping[str, Value], signature: str | None = None
+) -> list[Array]:
+    """One array for each of `inputs`. An archive holds them by name, or as input0 or arr_0.
+
+    One that has names such as `decode/tokens` gives each signature its own.
+    """
     try:
         with path.open("rb") as file:
             stored = np.load(file)
-            arrays = dict(stored) if isinstance(stored, Mapping) else {"arr_0": stored}
+            members = stored if isinstance(stored, Mapping) else {"arr_0": stored}
+            prefix = f"{signature}/"
+            own = [key for key in members if signature and key.startswith(prefix)]
+            arrays = {key.removeprefix(prefix): members[key] for key in own} or dict(members)
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
         raise ValueError("this is not a whole .npy or .npz file of numbers or text") from None
     found, unused = [], dict.fromkeys(arrays)

@@ -48,9 +48,11 @@ class Samples:
         metadata: Metadata,
         preprocessing: Preprocessing,
         graph: Graph | None = None,
+        signature: str | None = None,
     ) -> None:
         """What the `graph` does with its input may show that it is no waveform."""
         self._inputs, self._metadata, self._settings = inputs, metadata, preprocessing
+        self._signature = signature
         self._graph, self._kinds = graph, {file: kind_of(file) for file in found.files}
         if skipped := found.skipped:
             names = ", ".join(printable(str(path)) for path in skipped[:_MOST_NAMED])
@@ -99,7 +101,7 @@ class Samples:
 
     def _reader(self, kind: Kind) -> Callable[[Path], WeightedCalls]:
         if kind == "array":
-            return lambda path: [(read_arrays(path, self._inputs), 1)]
+            return lambda path: [(read_arrays(path, self._inputs, self._signature), 1)]
         if len(self._inputs) != 1:
             raise ValueError(how_to_give(self._inputs))
         (value,), settings = self._inputs.values(), self._settings
