@@ -195,7 +195,7 @@ def test_partitions_do_not_overwrite_what_a_later_one_reads():
     x, w = b.input([4]), b.input([4])
     first, middle, last = b.output([4]), b.tensor([4]), b.output([4])
     b.node("ADD", [x, w], [first], "AddOptions")
-    b.node("FLOOR_MOD", [first, b.constant([3.0] * 4)], [middle], "FloorModOptions")
+    b.node("REVERSE_V2", [first, b.constant([0])], [middle])
     b.node("SUB", [middle, x], [last], "SubOptions")
     b.graph.outputs += (x, first)
     model = ours.CompiledModel.from_buffer(b.build(), backends=["xnnpack", "jit"])
@@ -205,7 +205,7 @@ def test_partitions_do_not_overwrite_what_a_later_one_reads():
     for _ in range(3):
         x, w = arrays[0].copy(), arrays[1].copy()
         model.run_by_index(0, buffers[:2], buffers)
-        assert np.array_equal(arrays, [x + w, (x + w) % 3 - x, x, x + w])
+        assert np.array_equal(arrays, [x + w, (x + w)[::-1] - x, x, x + w])
 
 
 @pytest.mark.parametrize("form", ["norms", "composites"])
