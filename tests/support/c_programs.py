@@ -1,5 +1,6 @@
 """Write, link and run C programs that call compiled models."""
 
+import os
 import platform
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 import litelower
 
 ARM_LIBRARIES = "/usr/aarch64-linux-gnu"
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
 STRICT = ["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-Wl,--fatal-warnings"]
 
 # Obeys a script on stdin. Every array is one byte off alignment, and ends one byte before a page
@@ -86,7 +88,7 @@ def link(made, *arguments):
     subprocess.run(command, cwd=made.path.parent, check=True)
 
 
-def program(made, source, *others, shared=False):
+def program(made, source, *others, shared=False, flags=()):
     """A position-independent executable, with the object in it or in a shared library."""
     folder = made.path.parent
     (folder / "main.c").write_text(source)
@@ -94,7 +96,7 @@ def program(made, source, *others, shared=False):
     if shared:
         link(made, "-shared", "-Wl,-z,text,-z,defs", *objects, "-o", "libmodel.so")
         objects = [folder / "libmodel.so"]
-    link(made, "-fPIE", "-pie", "main.c", *objects, "-o", "main")
+    link(made, "-fPIE", "-pie", *flags, "main.c", *objects, "-o", "main")
     return folder / "main"
 
 
