@@ -11,6 +11,7 @@ from ai_edge_litert.interpreter import Interpreter
 import litelower
 from litelower_lowering.backends.jit import JitBackend, processor
 from litelower_lowering.backends.jit.runtime import program
+from litelower_models.format.writer import write_model
 from support import networks, oracle
 from support.generators import cases
 from support.nodes import check
@@ -60,6 +61,7 @@ def test_two_threads_give_the_bits_of_one(kind):
 
 def test_the_delegate_runs_jit_inside_a_stock_interpreter():
     model, data = wide_layers("float32")
+    model = write_model(model)
     delegate = litelower.Delegate(model, ["jit"])
     host = Interpreter(model_content=model, experimental_delegates=[delegate], num_threads=2)
     host.allocate_tensors()
@@ -73,5 +75,5 @@ def test_the_delegate_runs_jit_inside_a_stock_interpreter():
 
 @pytest.mark.parametrize("op", OPERATORS)
 def test_nodes_match_litert(op):
-    seeds = range(4 if op in OPERATORS[:4] else 2)
+    seeds = range(12)
     assert sum(check(op, "jit", case, case.results()) for seed in seeds for case in cases(op, seed))

@@ -96,7 +96,7 @@ def test_a_long_loop_goes_on_after_its_pauses(tmp_path):
     Driver(b.build(), tmp_path).assert_same_bits([(None, [start, end], [end, end])])
 
 
-@pytest.mark.parametrize("weights", ["float32", "int8"])
+@pytest.mark.parametrize("weights", ["float32", "dynamic-int8", "blockwise-int4"])
 def test_signatures_share_weights_and_a_cache_may_be_passed_back_in_place(weights, tmp_path):
     decoder = Decoder(weights=weights, slots=64)
     model = decoder.build()
@@ -114,6 +114,21 @@ def test_signatures_share_weights_and_a_cache_may_be_passed_back_in_place(weight
         for sharing in (None, places, swapped):
             driver.assert_same_bits(calls * 2, 2, sharing)
         cache, start = {name: results[function.output_names.index(name)] for name in cache}, length
+
+
+def test_a_cache_that_is_passed_back_is_not_copied(tmp_path):
+    b, shape = litelower.Builder(), [8, 2**14]
+    inputs = [b.input(shape), b.input([1, shape[1]]), b.input([2], "int32")]
+    b.node("DYNAMIC_UPDATE_SLICE", inputs, [b.output(shape)])
+    source = """#include <sys/mman.h>
+    int main(void) {
+      static float row[NET_INPUT1_LENGTH] = {7};
+      float *cache = mmap(0, NET_INPUT0_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      mprotect(cache + 3 * NET_INPUT1_LENGTH, sizeof row, PROT_READ | PROT_WRITE);
+      net_run(net_create(1), (const void *[]){cache, row, (int[]){3, 0}}, (void *[]){cache});
+      printf("%g", cache[3 * NET_INPUT1_LENGTH]);
+    }"""
+    assert run_c(litelower.compile(b.build(), tmp_path / "net.o"), source) == "7"
 
 
 def test_weights_are_stored_once_for_all_signatures(tmp_path):
@@ -226,7 +241,10 @@ def test_workers_sleep_end_and_are_not_missed_after_a_fork(tmp_path):
         while (threads_in("S") != 1) usleep(1000);
       }
       assert(allocations == 1);
-      if (!fork()) status = net_run(model, (const void *[]){x}, (void *[]){y}), net_destroy(model), _exit(status);
+      if (!fork()) {
+        status = net_run(model, (const void *[]){x}, (void *[]){y});
+        net_destroy(model), _exit(status);
+      }
       assert(wait(&status) > 0 && !status);
       net_destroy(model);
       while (threads_in("RSD") != 1) usleep(1000);
@@ -240,7 +258,7 @@ def test_the_largest_frame_fits_the_stack_that_the_manual_gives(tmp_path):
     b.node("RFFT2D", inputs, [b.output([1, 2049], "complex64")])
     source = """#include <pthread.h>
     static float x[NET_INPUT0_LENGTH] = {2}, y[NET_OUTPUT0_LENGTH];
-    static void *work(void *model) { return net_run(model, (const void *[]){x}, (void *[]){y}), model; }
+    static void *work(void *net) { return net_run(net, (const void *[]){x}, (void *[]){y}), net; }
     int main(void) {
       pthread_t thread; pthread_attr_t attributes;
       pthread_attr_init(&attributes), pthread_attr_setguardsize(&attributes, 1 << 20);
@@ -383,7 +401,7 @@ def strings():
     ("model", "said"),
     [
         (small_models.vocabulary, "error[not-delegated]"),
-        (small_models.runtime_reshape, "error[not-delegated]: node 0 RESHAPE"),
+        (small_models.runtime_reshape, "error[not-delegated]: node 1 RESHAPE"),
         (strings, "C has no array for it"),
     ],
 )

@@ -201,6 +201,10 @@ class Layout:
         image, graph = self.images[number], self._callees[number].graph
         buffers = dict((*image.lowered.inputs, *image.lowered.outputs))
         numbers = {symbol: position for position, symbol in enumerate(schedule.symbols)}
+        positions = {buffers.get(value): position for position, value in enumerate(graph.inputs)}
+        twins: dict[Buffer | None, int] = {
+            made: positions[read] for read, made in image.shareable if read in positions
+        }
         mentions = Counter((*graph.inputs, *graph.outputs))
 
         def port(value: Value) -> PortRecord:
@@ -209,12 +213,12 @@ class Layout:
                 buffer is not None
                 and mentions[value] == 1
                 and value.nbytes >= _LEAST_BOUND_BYTES
-                and buffer.nbytes == value.nbytes
-                and not buffer.is_mutable
+                and not buffer.slack
             )
+            twin = twins.get(buffer, -1)
             used = schedule.symbol_numbers == numbers.get(buffer, -1) if is_bindable else []
-            uses = (UseRecord(_after(start, 8 * at)) for at in np.flatnonzero(used))
-            return PortRecord(value.nbytes, home, home, is_bindable, -1, words.add_list(uses))
+            uses = (UseRecord(_after(start, 8 * int(at))) for at in np.flatnonzero(used))
+            return PortRecord(value.nbytes, home, home, is_bindable, twin, words.add_list(uses))
 
         return list(map(port, graph.inputs)), list(map(port, graph.outputs))
 
