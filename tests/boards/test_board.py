@@ -15,6 +15,7 @@ from litelower_models.format.writer import write_model
 from support import networks, oracle
 from support.generators import cases
 from support.nodes import check
+from support.transformers import Decoder
 
 BOARD = os.environ.get("LITELOWER_BOARD")
 pytestmark = pytest.mark.skipif(not BOARD, reason=".ci/arm runs it on an emulated board")
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.skipif(not BOARD, reason=".ci/arm runs it on an emulate
 OPERATORS = [
     *("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL", "TRANSPOSE_CONV"),
     *("AVERAGE_POOL_2D", "ADD", "MUL", "LOGISTIC", "SOFTMAX", "MEAN", "ARG_MAX", "QUANTIZE"),
-    *("RESIZE_BILINEAR", "GATHER", "SIN", "POW", "UNIDIRECTIONAL_SEQUENCE_LSTM"),
+    *("RESIZE_BILINEAR", "GATHER", "SIN", "POW", "RNN"),
 ]
 
 
@@ -71,6 +72,17 @@ def test_the_delegate_runs_jit_inside_a_stock_interpreter():
     assert {node.backend for node in delegate.report.nodes} == {"jit"}
     np.testing.assert_array_equal(actual, litelower.load(model, ["jit"])(data)[0])
     oracle.assert_matches(actual, oracle.run_litert(model, [[data]])[0][0])
+
+
+@pytest.mark.parametrize(("weights", "allowed"), [("float32", 1e-4), ("blockwise-int4", 0.03)])
+def test_attention_matches_litert(weights, allowed):
+    decoder = Decoder(weights=weights, layers=1)
+    model, (key, length) = decoder.build(), next(iter(decoder.lengths.items()))
+    inputs = decoder.inputs(key, range(length)) | decoder.empty_cache()
+    run = litelower.load(model, ["jit"], fallback=False).signature(key)
+    expected = Interpreter(model_content=model).get_signature_runner(key)(**inputs)
+    for name, actual in zip(run.output_names, run(**inputs), strict=True):
+        assert np.linalg.norm(actual - expected[name]) < allowed * np.linalg.norm(expected[name])
 
 
 @pytest.mark.parametrize("op", OPERATORS)

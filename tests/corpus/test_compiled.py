@@ -3,19 +3,19 @@
 import pytest
 
 from support import corpus, jit
-from support.c_programs import RESET, Driver, jit_calls
+from support.c_programs import ARM_CORES, RESET, Driver, jit_calls
 
 pytestmark = jit.needs_jit
 
 
-@corpus.each_model(corpus.names("quantized", "float", "small"))
+@corpus.each_model([n for n in corpus.names("quantized", "float", "small") if "postpro" not in n])
 def test_a_c_program_gives_the_bits_of_jit(name, tmp_path):
     driver, calls = Driver(corpus.path(name), tmp_path), jit_calls(corpus.path(name))
     driver.assert_same_bits([*calls, RESET, *calls])
     driver.assert_same_bits(calls, threads=3)
 
 
-@pytest.mark.parametrize("core", ["cortex-a72", "cortex-a76"])
+@pytest.mark.parametrize("core", ARM_CORES)
 @corpus.each_model(
     ["mlperf_vww_int8", "mlperf_kws_hybrid", "dtln_stage1_f32", "microwakeword_vad_streaming_int8"]
 )

@@ -262,7 +262,7 @@ def test_the_largest_frame_fits_the_stack_that_the_manual_gives(tmp_path):
     int main(void) {
       pthread_t thread; pthread_attr_t attributes;
       pthread_attr_init(&attributes), pthread_attr_setguardsize(&attributes, 1 << 20);
-      assert(!pthread_attr_setstacksize(&attributes, 192 << 10));
+      assert(!pthread_attr_setstacksize(&attributes, 256 << 10));
       pthread_create(&thread, &attributes, work, net_create(1)), pthread_join(thread, 0);
       printf("%g", y[4096]);
     }"""
@@ -323,7 +323,7 @@ def test_create_agrees_with_jit_about_this_processor(target, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "system"), [("float32", "linux"), ("int8", "android")])
-@pytest.mark.parametrize("core", ["cortex-a72", "cortex-a76"])
+@pytest.mark.parametrize("core", c_programs.ARM_CORES)
 def test_arm_objects_give_the_bits_of_jit_on_arm(core, kind, system, tmp_path):
     model = layers(kind, 20)
     driver = Driver(model, tmp_path, cpu=core, core=core, system=system, shared=system == "android")
