@@ -25,6 +25,7 @@ needs_gpu = pytest.mark.skipif(
 _COUNT = re.compile(r"(?:the remaining|and all) (\d+) operations will run on the CPU")
 _REFUSALS = re.compile(r"not supported by GPU delegate:\n(.*?)\n\w+ operations will", re.DOTALL)
 _STARTED = "Initializing WebGPU-based API"
+_XNNPACK = "Created TensorFlow Lite XNNPACK delegate"
 _SECONDS = 120
 
 
@@ -35,7 +36,8 @@ class Answer:
     @property
     def counts(self):
         """The nodes left on the CPU, for each subgraph that has any."""
-        return [int(count) for count in _COUNT.findall(self.log)]
+        first_pass = self.log.partition(_XNNPACK)[0]  # LiteRT applies it again after XNNPACK
+        return [int(count) for count in _COUNT.findall(first_pass)]
 
     @property
     def on_cpu(self):

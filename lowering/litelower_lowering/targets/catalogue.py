@@ -11,6 +11,7 @@ from litelower_lowering.targets.base import Target
 # whose `EXAMPLE` is a name that it has.
 FAMILIES = {
     "xnnpack": "litelower_lowering.targets.xnnpack.target",
+    "gpu": "litelower_lowering.targets.gpu.target",
 }
 NAMES = "xnnpack, gpu, micro or tflite-2.N"
 

@@ -123,7 +123,9 @@ class DeclaredGraph:
             reason = "its operands cannot be read as they are declared"
             self.left_out[position] = Breach(UNREADABLE, reason)
 
-    def check(self, constraints: Constraints[Site], found: dict[int, Breach]) -> None:
+    def check(
+        self, constraints: Constraints[Site] | Constraints[Spec], found: dict[int, Breach]
+    ) -> None:
         """Put each node's first breach into `found`, which is `left_out` or `warnings`."""
         for position in range(len(self.nodes)):
             if position not in self.left_out and position not in found:
