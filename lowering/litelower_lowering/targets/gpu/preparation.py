@@ -9,10 +9,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
 from litelower_lowering.targets.base import Breach, Constraints
 from litelower_lowering.targets.declared import DeclaredGraph, Site
-from litelower_lowering.targets.gpu.operators import CUSTOM, REDUCTIONS
+from litelower_lowering.targets.gpu.operators import CUSTOM, REDUCTIONS, names
 from litelower_lowering.targets.xnnpack.hazards import REFUSES, misreading
 
 CONSTRAINTS = Constraints[Site]()
@@ -24,8 +25,8 @@ _WELL_FORMED = CONSTRAINTS.state(
 )
 _STATIC = CONSTRAINTS.state(
     "static-shapes",
-    "LiteRT can size every tensor before the first call: no tensor holds strings, no loop changes a "
-    "shape, and shapes come from constants, or from SHAPE through the few operators that LiteRT "
+    "LiteRT can size every tensor before the first call: no tensor holds strings, no loop changes "
+    "a shape, and shapes come from constants, or from SHAPE through the few operators that LiteRT "
     "works out early.",
     effect="fails",
     fix="give the inputs fixed shapes, with `litelower convert --target gpu --input-shape`",
@@ -35,24 +36,26 @@ _BUILT_IN_CUSTOM = ("AudioSpectrogram", "Mfcc", "NumericVerify", "TFLite_Detecti
 # The inputs that a kernel must know to size its outputs.
 _SIZING: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(
-        "CONV_3D_TRANSPOSE FILL RANDOM_STANDARD_NORMAL RANDOM_UNIFORM SPLIT WHERE".split(), (0,)
+        names("CONV_3D_TRANSPOSE FILL RANDOM_STANDARD_NORMAL RANDOM_UNIFORM SPLIT WHERE"), (0,)
     ),
     **dict.fromkeys(
-        "ARG_MAX ARG_MIN BROADCAST_TO EXPAND_DIMS MIRROR_PAD ONE_HOT PAD PADV2 RESHAPE "
-        "RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR RFFT2D SPARSE_TO_DENSE TILE TOPK_V2 "
-        "TRANSPOSE".split(),
+        names(
+            "ARG_MAX ARG_MIN BROADCAST_TO EXPAND_DIMS MIRROR_PAD ONE_HOT PAD PADV2 RESHAPE "
+            "RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR RFFT2D SPARSE_TO_DENSE TILE TOPK_V2 "
+            "TRANSPOSE"
+        ),
         (1,),
     ),
     **dict.fromkeys(REDUCTIONS, (1,)),
-    **dict.fromkeys("NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 SCATTER_ND".split(), (2,)),
-    **dict.fromkeys("BATCH_TO_SPACE_ND DILATE SLICE SPACE_TO_BATCH_ND SPLIT_V".split(), (1, 2)),
+    **dict.fromkeys(names("NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 SCATTER_ND"), (2,)),
+    **dict.fromkeys(names("BATCH_TO_SPACE_ND DILATE SLICE SPACE_TO_BATCH_ND SPLIT_V"), (1, 2)),
     **{f"UNSORTED_SEGMENT_{kind}": (1, 2) for kind in ("MAX", "MIN", "PROD", "SUM")},
     **dict.fromkeys(("MULTINOMIAL", "SEGMENT_SUM"), (0, 1)),
     "RANGE": (0, 1, 2),
     "STRIDED_SLICE": (1, 2, 3),
 }
 _EVALUATED_EARLY = frozenset(
-    "BROADCAST_ARGS CONCATENATION GATHER MUL RANGE REDUCE_PROD RESHAPE STRIDED_SLICE TILE".split()
+    names("BROADCAST_ARGS CONCATENATION GATHER MUL RANGE REDUCE_PROD RESHAPE STRIDED_SLICE TILE")
 )
 
 
@@ -66,7 +69,7 @@ def _readable_file(site: Site) -> Iterator[str]:
 
 @CONSTRAINTS.rule(effect="fails", fix="pass the state in and out as ordinary tensors")
 def _no_variable_tensors(site: Site) -> Iterator[str]:
-    """No tensor is a variable, such as an LSTM's state. The older `Interpreter` loads such files."""
+    """No tensor is a variable, such as an LSTM's state. Only `Interpreter` loads such files."""
     for value in site.operands:
         if value.is_variable:
             yield f"CompiledModel loads no file with a variable tensor, such as {value}"
@@ -151,5 +154,16 @@ def _unsized(site: Site, early: set[int]) -> Iterator[str]:
         yield late
     if op == "WHILE" and any(value.type == "resource" for value in outputs):
         yield f"{late}, as it passes a variable's handle on"
-    if op in ("IF", "WHILE") and site.step is not None and site.step.verdict == "dynamic":
+    if op in ("IF", "WHILE") and site.step is not None and _changes_shapes(site.step):
         yield f"{late}, as its subgraphs change a shape"
+
+
+def _changes_shapes(call: Step) -> bool:
+    """A loop may do so though its trip count, and so its last shapes, are known."""
+    looped = call.options.get("body_subgraph_index")
+    return call.verdict == "dynamic" or any(
+        before.shape != after.shape and {before.shape, after.shape} != {(), (1,)}
+        for body in call.bodies
+        if body.index == looped
+        for before, after in zip(body.inputs, body.outputs, strict=False)
+    )

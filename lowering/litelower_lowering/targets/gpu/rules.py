@@ -1,4 +1,4 @@
-"""The single nodes that LiteRT's GPU delegate takes, as rules that give a reason when it does not."""
+"""The nodes that LiteRT's GPU delegate takes, as rules that give a reason when it does not."""
 
 from __future__ import annotations
 

@@ -146,11 +146,11 @@ def _examine(graph: DeclaredGraph) -> set[int]:
             continue
         with graph.reading(position):
             site = graph.site(position)
-            if site.op == "DEQUANTIZE" and site.input().is_constant:
-                if (stored := site.input()).type == "float16":
-                    halves.add(position)
-                    site.outputs[0].source, site.outputs[0].type = stored.source, stored.type
-                    continue
+            stored = site.input() if site.op == "DEQUANTIZE" else None
+            if stored and stored.is_constant and stored.type == "float16":
+                halves.add(position)
+                site.outputs[0].source, site.outputs[0].type = stored.source, stored.type
+                continue
             if breach := rules.refusal(site, early):
                 graph.left_out[position] = breach
     return halves
@@ -224,7 +224,7 @@ def _causes(
 
 
 def _work(graph: DeclaredGraph, position: int) -> int:
-    """Multiply-adds for a layer, and the elements of its largest computed tensor for other nodes."""
+    """A layer's multiply-adds, or the elements of another node's largest computed tensor."""
     step = graph.owner.steps.get((graph.index, position))
     if step is None or step.verdict == "folded" or not step.outputs:
         return 0

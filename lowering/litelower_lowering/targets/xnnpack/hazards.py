@@ -67,6 +67,9 @@ def misreading(spec: Spec) -> str | None:
         quant = spec.input(1).quant
         if quant and quant.axis is not None:
             return "LiteRT's own kernel reads per-channel scales as 0, and gives only zeros"
+    is_float_lstm = spec.op.endswith("LSTM") and spec.input().type == "float32"
+    if is_float_lstm and not spec.option("fused_activation_function"):
+        return "LiteRT's own kernel gives wrong values with the activation NONE"
     for value in spec.operands:
         declared = value.tensor.quantization
         if declared and declared.scales.size and declared.axis >= max(value.rank, 1):

@@ -188,7 +188,8 @@ def _layer(spec: Spec, narrow: Collection[str]) -> Iterator[str]:
     """`narrow` holds the filter types that may meet a float32 or an int8 input."""
     data, weights, bias = layer_operands(spec)
     yield from typed(spec, DATA, data, spec.outputs[0])
-    is_mixed = weights.type in narrow and data.type in ("float32", "int8")
+    wide = ("float32", "int8", *["float16"] * (spec.op == "FULLY_CONNECTED"))
+    is_mixed = weights.type in narrow and data.type in wide
     if data.type != spec.outputs[0].type or not (weights.type == data.type or is_mixed):
         types = f"{data.type} input, {weights.type} weights and {spec.outputs[0].type} output"
         yield f"XNNPACK has no {spec.op} with {types}"

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from functools import cache
-from importlib import import_module
 
+from litelower_lowering.litert.release import is_litert_since
 from litelower_lowering.targets.base import Breach, Constraints, Target
 from litelower_lowering.targets.declared import DeclaredGraph, DeclaredModel, Site
 from litelower_lowering.targets.report import StockReport
@@ -50,16 +49,10 @@ _UNWRITTEN = _CLAIMED.state(
 )
 
 
-@cache
-def _is_since_2_5() -> bool:
-    """That LiteRT's XNNPACK takes casts between floats, and skips the body of its attention."""
-    return tuple(map(int, import_module("ai_edge_litert").__version__.split(".")[:2])) >= (2, 5)
-
-
 @_FILE.rule("FULLY_CONNECTED")
 def _dense_weights(site: Site) -> Iterator[str]:
     """Sparse weights come through a DENSIFY node."""
-    if site.input(1).tensor.sparsity:
+    if site.input(1).tensor.sparsity and is_litert_since(2, 4):
         yield "XNNPACK takes sparse weights only through a DENSIFY node"
 
 
@@ -75,7 +68,7 @@ def _quantized_dimension(site: Site) -> Iterator[str]:
 @_FILE.rule("CAST")
 def _cast(site: Site) -> Iterator[str]:
     """Between float32 and float16, from LiteRT 2.5 on."""
-    if not _is_since_2_5():
+    if not is_litert_since(2, 5):
         yield "XNNPACK has no CAST"
     yield from rules.typed(site, rules.FLOAT, site.input(), *site.outputs)
 
@@ -111,6 +104,13 @@ def _stale_shape(site: Site) -> Iterator[str]:
     step = site.step
     if step is not None and step.verdict == "dynamic" and site.graph.readers[step.output.index]:
         yield "its target is known only at run time, and later nodes may keep stale sizes or fail"
+
+
+@_CLAIMED.rule("FULLY_CONNECTED", effect="wrong")
+def _sparse_as_dense(site: Site) -> Iterator[str]:
+    """Before LiteRT 2.4, which leaves the node out, the weights are not sparse."""
+    if site.input(1).tensor.sparsity:
+        yield "XNNPACK reads the sparse weights as dense ones"
 
 
 def _hazard(site: Site) -> str | None:
@@ -157,7 +157,9 @@ class Xnnpack(Target[StockReport]):
             node.options.fields.get("decomposition_subgraph_index")
             for graph in model.subgraphs
             for node in graph.nodes
-            if node.options and node.options.fields.get("name") == _ATTENTION and _is_since_2_5()
+            if node.options
+            and node.options.fields.get("name") == _ATTENTION
+            and is_litert_since(2, 5)  # which skips the body of the attention that it takes
         }
         planned = (g for g in declared.graphs if g.index not in unplanned or not g.index)
         partitions = sum(map(_plan, planned))
@@ -174,6 +176,10 @@ class Xnnpack(Target[StockReport]):
         partitions = f"{report.partitions:,} partition{'s' * (report.partitions != 1)}"
         taken = report.nodes - len(report.left_out)
         return f"{self.title} takes {taken:,} of {nodes}, in {partitions}."
+
+    def cost(self, report: StockReport) -> tuple[float, ...]:
+        """Keeping a node from XNNPACK is worth it where XNNPACK would get it wrong."""
+        return not report.loads, len(report.warnings), len(report.left_out)
 
 
 def find(name: str) -> Xnnpack | None:
