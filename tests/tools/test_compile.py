@@ -281,6 +281,15 @@ def test_an_object_shows_only_its_functions_and_needs_only_the_c_library(target,
     assert not re.search(r" \.(data|bss) ", sections)
 
 
+def test_code_for_android_leaves_x18_alone(tmp_path):
+    found = {}
+    for system in ("linux", "android"):
+        made = litelower.compile(layers(), tmp_path / "net.o", cpu="cortex-a76", system=system)
+        command = [c_programs.tool("aarch64-linux-gnu-objdump"), "-d", made.path]
+        found[system] = bool(re.search(r"\b[xw]18\b", subprocess.check_output(command, text=True)))
+    assert found == {"linux": True, "android": False}
+
+
 def test_the_check_knows_every_feature_that_a_row_may_use():
     for target in targets.TARGETS:
         known = (
