@@ -1,5 +1,6 @@
 # The public names. `__init__.py` imports each from here on first use.
 
+from litelower.compiled_model import CompiledModel as CompiledModel
 from litelower.interpreter import Interpreter as Interpreter
 from litelower.interpreter import OpResolverType as OpResolverType
 from litelower.interpreter import load_delegate as load_delegate
@@ -16,6 +17,8 @@ from litelower.tools.bench.profiling import profile as profile
 from litelower.tools.compare import compare as compare
 from litelower.tools.compile import compile as compile
 from litelower.tools.convert import convert as convert
+from litelower.tools.generate import LanguageModel as LanguageModel
+from litelower.tools.generate import generate as generate
 from litelower.tools.install import install as install
 from litelower.tools.media.samples import Preprocessing as Preprocessing
 from litelower.tools.regress import regress as regress

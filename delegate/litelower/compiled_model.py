@@ -175,7 +175,7 @@ class CompiledModel(_Closing):
                 self._sizes.started()
             # Of several signatures, each is compiled when it is first run.
             if len(self._entries) == 1 and not self._entry(0).has_open_sizes():
-                self._function(self._entry(0))
+                self.compile()
 
     @classmethod
     def from_file(cls, model_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Self:
@@ -192,6 +192,10 @@ class CompiledModel(_Closing):
         """Free the compiled code and the weights. Buffers stay readable."""
         self._bindings.clear()
         self._resizable = None
+
+    def compile(self, signature: int | str = 0) -> None:
+        """Compile a signature now, and not when it is first run. LiteRT has no such method."""
+        self._function(self._entry(signature))
 
     def run_by_index(
         self,

@@ -21,6 +21,7 @@ COMMANDS = (
     "demo",
     "inspect",
     "run",
+    "generate",
     "exec",
     "ops",
     "explain",

@@ -22,7 +22,9 @@ class Format(StrEnum):
     json = "json"
 
 
-ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A .tflite file.")]
+ModelArgument = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A .tflite file or .litertlm bundle.")
+]
 BackendsOption = Annotated[
     str | None,
     typer.Option(

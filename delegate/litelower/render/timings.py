@@ -12,7 +12,13 @@ from litelower.render.terminal import table
 from litelower.tools.bench import Measurement
 from litelower.tools.bench.footprint import STOCK
 from litelower.tools.bench.profiling import ProfileEntry
+from litelower.tools.generate import Generation
 from litelower_models.diagnostics import printable
+
+_ENDINGS: dict[str | None, str] = {
+    "max-tokens": ". The reply was cut at --max-tokens.",
+    "cache-full": ". The reply was cut where the model's cache became full.",
+}
 
 
 def duration(seconds: float | None) -> str:
@@ -67,6 +73,18 @@ def profile_text(entries: Sequence[ProfileEntry]) -> RenderableType:
     ]
     headings = ["nodes", "operators", "back end", ">time", ">share", ">GOP/s"]
     return table(headings, [*cells, ["", "total", "", duration(total), "", ""]])
+
+
+def generation_text(reply: Generation) -> str:
+    prefilled, parts = len(reply.prompt_tokens) - 1, []
+    if prefilled:
+        parts.append(
+            f"prefill: {prefilled} tokens, {prefilled / reply.prefill_seconds:,.0f} tokens/s"
+        )
+    parts.append(
+        f"decode: {reply.steps} tokens, {reply.steps / reply.decode_seconds:,.1f} tokens/s"
+    )
+    return "; ".join(parts) + _ENDINGS.get(reply.ending, "")
 
 
 def _nodes(entry: ProfileEntry) -> str:

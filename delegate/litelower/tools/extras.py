@@ -5,6 +5,7 @@ from importlib.util import find_spec
 # For each extra, a module that shows it is there and what people call it.
 _EXTRAS = {
     "convert": ("tensorflow", "TensorFlow"),
+    "llm": ("litert_lm_builder", "tokenizers and LiteRT-LM's schema"),
     "draw": ("pygraphviz", "Graphviz"),
 }
 
