@@ -1,9 +1,11 @@
 import json
 
+import numpy as np
 import pytest
 
 from support.cli import litelower
 from support.networks import Network
+from support.transformers import Decoder
 
 
 @pytest.fixture
@@ -55,3 +57,47 @@ def test_html_needs_a_profile(model):
         "<html"
         in litelower("bench", model, "--profile", "--seconds", "0", "--format", "html").stdout
     )
+
+
+@pytest.fixture
+def decoder(tmp_path):
+    """A language model, and an archive with inputs for both of its signatures."""
+    small = Decoder(form="plain", layers=1)
+    (tmp_path / "decoder.tflite").write_bytes(small.build())
+    arrays = {
+        f"{key}/{name}": array
+        for key in small.lengths
+        for name, array in (small.inputs(key, [7], 3) | small.empty_cache()).items()
+    }
+    np.savez(tmp_path / "inputs.npz", **arrays)
+    arrays["decode/tokens"][...] = small.vocabulary
+    np.savez(tmp_path / "stray.npz", **arrays)
+    return tmp_path / "decoder.tflite"
+
+
+def test_a_signature_is_timed_on_real_inputs(decoder):
+    arguments = ("--signature", "decode", "--seconds", "0", "--backends", "numpy")
+    inputs = ("--input", decoder.with_name("inputs.npz"))
+    result = litelower("bench", decoder, *arguments, *inputs, "--format", "json")
+    assert all(row["median"] > 0 for row in json.loads(result.stdout)["engines"])
+    assert result.stderr == ""
+    stray = litelower(
+        "bench", decoder, "--profile", *arguments, "--input", decoder.with_name("stray.npz")
+    )
+    assert stray.exit_code == 1 and "EMBEDDING_LOOKUP" in stray.stderr
+    unknown = litelower("bench", decoder, "--signature", "encode")
+    assert unknown.exit_code == 2 and "['prefill_8', 'decode']" in unknown.stderr
+
+
+@pytest.mark.parametrize(("chosen", "subgraph"), [((), 0), (("--signature", "decode"), 1)])
+def test_a_profile_opens_with_totals_by_operator(decoder, chosen, subgraph):
+    arguments = ("bench", decoder, "--profile", "--seconds", "0", "--backends", "numpy", *chosen)
+    arguments += ("--input", decoder.with_name("inputs.npz"))
+    report = json.loads(litelower(*arguments, "--format", "json").stdout)
+    entries, totals = report["profile"], {total["op"]: total for total in report["totals"]}
+    assert {node[0] for entry in entries for node in entry["nodes"]} == {subgraph}
+    assert totals["FULLY_CONNECTED"]["count"] == 8 and totals["SOFTMAX"]["count"] == 1
+    seconds = [total["seconds"] for total in totals.values()]
+    assert seconds == sorted(seconds, reverse=True)
+    assert sum(seconds) == pytest.approx(sum(entry["seconds"] for entry in entries))
+    assert litelower(*arguments).stdout.split()[:2] == ["operator", "count"]

@@ -1,7 +1,8 @@
 """`litelower bench`."""
 
 from enum import StrEnum
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -25,6 +26,15 @@ def bench(
     profile: Annotated[
         bool, typer.Option("--profile", help="Time each node or fused group of one plan instead.")
     ] = False,
+    signature: options.SignatureOption = None,
+    files: Annotated[
+        list[Path] | None,
+        typer.Option("--input", metavar="FILE", help="As for `run`. None means random input."),
+    ] = None,
+    mean: options.MeanOption = None,
+    std: options.StdOption = None,
+    bgr: options.BgrOption = False,
+    sample_rate: options.SampleRateOption = None,
     backends: options.BackendsOption = None,
     input_shape: options.InputShapeOption = None,
     threads: options.ThreadsOption = 1,
@@ -49,27 +59,31 @@ def bench(
     from litelower.tools.bench import bench as measure
     from litelower.tools.bench import profiling
     from litelower.tools.extras import require
+    from litelower_models.format.reader import split_role
 
     if format is BenchFormat.html and not profile:
         fail("--format html shows a profile; add --profile")
     if format is BenchFormat.html:
         require("draw", "the HTML page")
+    if format is BenchFormat.html and signature and input_shape:
+        fail("--format html draws a signature at its own sizes; leave out --input-shape")
     chosen = (model, options.parse_backends(backends), options.parse_input_shapes(input_shape))
+    settings: dict[str, Any] = {
+        "precision": precision.value,
+        "seconds": seconds,
+        "seed": seed,
+        "signature": signature,
+        "files": files or (),
+        "preprocessing": options.parse_preprocessing(mean, std, bgr, sample_rate),
+    }
     if profile:
-        entries = profiling.profile(
-            *chosen, threads, precision=precision.value, seconds=seconds, seed=seed
-        )
-        data, parts = {"profile": list(map(asdict, entries))}, [profile_text(entries)]
+        entries = profiling.profile(*chosen, threads, **settings)
+        totals = list(map(asdict, profiling.totals_by_operator(entries)))
+        data = {"totals": totals, "profile": list(map(asdict, entries))}
+        parts = profile_text(entries)
     else:
         with progress("measuring") as update:
-            rows = measure(
-                *chosen,
-                threads,
-                precision=precision.value,
-                seconds=seconds,
-                seed=seed,
-                progress=update,
-            )
+            rows = measure(*chosen, threads, progress=update, **settings)
         data, parts = {"engines": list(map(asdict, rows))}, bench_text(rows)
     match format:
         case BenchFormat.text:
@@ -79,6 +93,8 @@ def bench(
         case BenchFormat.html:
             from litelower.render.html import to_html
 
-            times = {entry.nodes: entry.seconds for entry in entries}
+            times = dict.fromkeys((entry.nodes for entry in entries), 0.0)
+            for entry in entries:
+                times[entry.nodes] += entry.seconds
             content = to_html(inspect(*chosen), model.name, times)
-    deliver(content, output, inputs=[model])
+    deliver(content, output, inputs=[Path(split_role(model)[0]), *(files or ())])

@@ -41,6 +41,10 @@ InputShapeOption = Annotated[
         help="Resize an input, as in 1,224,224,3 or image=4x96x96x1. Repeat it for more inputs.",
     ),
 ]
+SignatureOption = Annotated[
+    str | None,
+    typer.Option("--signature", metavar="KEY", help="Call this signature, not the main graph."),
+]
 ThreadsOption = Annotated[
     int, typer.Option("--threads", min=1, max=1024, metavar="N", help="Threads to compute with.")
 ]

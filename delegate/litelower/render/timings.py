@@ -11,7 +11,7 @@ from litelower.render import words
 from litelower.render.terminal import table
 from litelower.tools.bench import Measurement
 from litelower.tools.bench.footprint import STOCK
-from litelower.tools.bench.profiling import ProfileEntry
+from litelower.tools.bench.profiling import ProfileEntry, totals_by_operator
 from litelower.tools.generate import Generation
 from litelower_models.diagnostics import printable
 
@@ -58,21 +58,27 @@ def bench_text(rows: Sequence[Measurement]) -> list[RenderableType]:
     return [table(headings, cells), *failures]
 
 
-def profile_text(entries: Sequence[ProfileEntry]) -> RenderableType:
+def profile_text(entries: Sequence[ProfileEntry]) -> list[RenderableType]:
     total = sum(entry.seconds for entry in entries)
-    cells = [
-        [
-            _nodes(entry),
-            words.tally(entry.ops, 4),
-            entry.backend,
-            duration(entry.seconds),
-            f"{entry.seconds / total:.1%}",
-            f"{entry.operations / entry.seconds / 1e9:.1f}" if entry.operations else "",
-        ]
-        for entry in entries
+
+    def figures(seconds: float, operations: int) -> list[str]:
+        rate = f"{operations / seconds / 1e9:.1f}" if operations and seconds else ""
+        return [duration(seconds), f"{seconds / (total or 1):.1%}", rate]
+
+    totals = [
+        [printable(each.op), str(each.count), *figures(each.seconds, each.operations)]
+        for each in totals_by_operator(entries)
     ]
-    headings = ["nodes", "operators", "back end", ">time", ">share", ">GOP/s"]
-    return table(headings, [*cells, ["", "total", "", duration(total), "", ""]])
+    cells = [
+        [_nodes(e), words.tally(e.ops, 4), e.backend, *figures(e.seconds, e.operations)]
+        for e in entries
+    ]
+    measures = [">time", ">share", ">GOP/s"]
+    return [
+        table(["operator", ">count", *measures], [*totals, ["total", "", duration(total), "", ""]]),
+        "",
+        table(["nodes", "operators", "back end", *measures], cells),
+    ]
 
 
 def generation_text(reply: Generation) -> str:

@@ -11,11 +11,13 @@ import numpy as np
 
 from litelower.planning.plan import InputShapes, Plan, resolve_shapes
 from litelower.planning.registry import Backends, backend_names, listed, name_of
-from litelower.runtime.random_inputs import random_inputs
 from litelower.tools.bench.footprint import DEFAULT, STOCK, Engine, Footprint, measure
-from litelower.tools.bench.timing import race
-from litelower_models.format.reader import ModelSource, read_model
-from litelower_models.format.writer import write_model
+from litelower.tools.bench.inputs import Files, inputs_to_time
+from litelower.tools.bench.timing import Inputs, SignatureInputs, race
+from litelower.tools.media.samples import Preprocessing
+from litelower.tools.signatures import subgraph_of
+from litelower_models.format.reader import ModelSource, is_bundle, read_model
+from litelower_models.format.writer import file_content
 
 
 @dataclass(frozen=True)
@@ -42,15 +44,31 @@ def bench(
     precision: str = "float32",
     seconds: float = 1.0,
     seed: int = 0,
+    signature: str | None = None,
+    files: Files = (),
+    preprocessing: Preprocessing | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Measurement]:
-    """Time whole calls on random input, for about `seconds` with each back end in turn."""
+    """Time whole calls, for about `seconds` with each back end in turn.
+
+    A `signature` is called through its runner. The input is the first of `files`, or else random.
+    """
     parsed = read_model(model)
-    resizes = resolve_shapes(parsed, input_shapes)
+    subgraph = subgraph_of(parsed, signature)
+    resizes = resolve_shapes(parsed, input_shapes, subgraph)
     plan = Plan(parsed, backends, resizes)
     plan.raise_for_errors()
-    inputs = random_inputs(plan.entries[0], seed)
-    source = os.fspath(model) if isinstance(model, str | os.PathLike) else write_model(parsed)
+    arrays = inputs_to_time(plan, signature, files, preprocessing, seed)
+    inputs: Inputs = arrays
+    if signature is not None:
+        by_index = dict(zip(parsed.subgraphs[subgraph].inputs, arrays, strict=True))
+        names = next(each.inputs for each in parsed.signatures if each.key == signature)
+        inputs = SignatureInputs(signature, {name: by_index[i] for name, i in names.items()})
+    source: str | bytes
+    if isinstance(model, str | os.PathLike) and not is_bundle(model):
+        source = os.fspath(model)
+    else:
+        source = file_content(parsed)
     choices = [DEFAULT, *backend_names()] if backends is None else listed(backends)
     by_name = {name_of(choice): choice for choice in (*choices, STOCK)}
     engines = [Engine(choice, num_threads, precision) for choice in by_name.values()]
@@ -74,7 +92,8 @@ def bench(
             return Measurement(engine.name, str(cold if isinstance(cold, str) else warm))
         taken = None
         if engine.name not in (DEFAULT, STOCK):
-            graphs = Plan(parsed, engine.backends, resizes).graphs.values()
+            own = Plan(parsed, engine.backends, resizes)
+            graphs = [own.graphs[graph] for graph in own.entries[subgraph].walk()]
             steps = (p.step for g in graphs for p in g.placements if p.backend == engine.name)
             taken = len({(step.subgraph, step.index) for step in steps})
         median, p90, p99 = np.percentile(samples[engine.name], [50, 90, 99]).tolist()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from litelower.planning.registry import Backends, is_registered, name_of
-from litelower.tools.bench.timing import whole_call
+from litelower.tools.bench.timing import Inputs, whole_call
 from litelower_lowering.backends.base import Backend
 from litelower_lowering.ir.definition import operators
 from litelower_lowering.litert import child, plugins, stock
@@ -45,7 +45,7 @@ class Engine:
         has_own_operators = any(hasattr(each.op, "defined_by") for each in operators().values())
         return (has_own_operators or is_registered(self.choice)) and not plugins.imported
 
-    def open(self, model: str | bytes, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
+    def open(self, model: str | bytes, inputs: Inputs) -> Callable[[], list[Array]]:
         source: dict[str, Any] = {
             "model_path" if isinstance(model, str) else "model_content": model
         }
@@ -68,7 +68,7 @@ class Footprint:
 def measure(
     engine: Engine,
     model: str | bytes,
-    inputs: Sequence[Array],
+    inputs: Inputs,
     cache: str | None = None,
     inherit: bool = False,
 ) -> Footprint | str:
@@ -84,7 +84,7 @@ def measure(
         return " ".join(str(error).split())
 
 
-def _measure_here(engine: Engine, model: str | bytes, inputs: Sequence[Array]) -> Footprint:
+def _measure_here(engine: Engine, model: str | bytes, inputs: Inputs) -> Footprint:
     # Imports are no part of a load.
     import litelower.interpreter  # noqa: F401
     import litelower_lowering.backends.jit.runtime.program

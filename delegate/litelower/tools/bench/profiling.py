@@ -11,8 +11,10 @@ from litelower.planning.partitioner import Stage
 from litelower.planning.plan import InputShapes, Plan, resolve_shapes
 from litelower.planning.registry import Backends
 from litelower.runtime.executor import Executor
-from litelower.runtime.random_inputs import random_inputs
 from litelower.runtime.trial import settle_default_order
+from litelower.tools.bench.inputs import Files, inputs_to_time
+from litelower.tools.media.samples import Preprocessing
+from litelower.tools.signatures import subgraph_of
 from litelower_lowering.backends.base import NodeKey, NodeTimes
 from litelower_lowering.execution.tape import Task, record
 from litelower_lowering.ir.steps import Step
@@ -22,6 +24,7 @@ from litelower_models.format.reader import ModelSource, read_model
 from litelower_models.graph import Array
 
 _MOST_RUNS = 200
+_MOVERS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "SLICE", "TRANSPOSE", "PAD")  # mostly fused away
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,27 @@ class ProfileEntry:
     backend: str
     seconds: float
     operations: int  # the multiplications and additions of its convolutions and matrix products
+    leader: str  # the operator that does most of its work
+
+
+@dataclass(frozen=True)
+class OperatorTotal:
+    op: str
+    count: int  # of the entries that it leads
+    seconds: float
+    operations: int
+
+
+def totals_by_operator(entries: Sequence[ProfileEntry]) -> list[OperatorTotal]:
+    """The slowest first. A fused group counts for its leading operator."""
+    groups = defaultdict(list)
+    for entry in entries:
+        groups[entry.leader].append(entry)
+    totals = (
+        OperatorTotal(op, len(led), sum(e.seconds for e in led), sum(e.operations for e in led))
+        for op, led in groups.items()
+    )
+    return sorted(totals, key=lambda total: -total.seconds)
 
 
 def profile(
@@ -44,13 +68,21 @@ def profile(
     precision: str = "float32",
     seconds: float = 1.0,
     seed: int = 0,
+    signature: str | None = None,
+    files: Files = (),
+    preprocessing: Preprocessing | None = None,
 ) -> list[ProfileEntry]:
-    """The median time of each node or fused group on random input, in the order of execution."""
+    """The median time of each node or fused group, in the order of execution.
+
+    The input is the first of `files`, or else random.
+    """
     parsed = read_model(model)
     settle_default_order(backends)
-    plan = Plan(parsed, backends, resolve_shapes(parsed, input_shapes))
-    executor, graph = Executor(plan, num_threads, precision), plan.entries[0]
-    executor.check(0)
+    subgraph = subgraph_of(parsed, signature)
+    plan = Plan(parsed, backends, resolve_shapes(parsed, input_shapes, subgraph))
+    executor, graph = Executor(plan, num_threads, precision), plan.entries[subgraph]
+    executor.check(subgraph)
+    inputs = inputs_to_time(plan, signature, files, preprocessing, seed)
     programs = executor.programs(graph)
     given: dict[Stage, Sequence[Array]] = {}
 
@@ -63,7 +95,7 @@ def profile(
 
     tasks = [watched(stage, program.instantiate()) for stage, program in programs.items()]
     call = record(tasks, graph.inputs, graph.outputs, executor.runtime)
-    inputs, stop, runs = random_inputs(graph, seed), perf_counter() + seconds / 2, 0
+    stop, runs = perf_counter() + seconds / 2, 0
     while runs < 2 or (runs < _MOST_RUNS and perf_counter() < stop):
         call(*inputs)
         runs += 1
@@ -99,4 +131,15 @@ def _entries(
             backend,
             sum(times[member] for member in members),
             sum(count_operations(step) for node in nodes for step in steps[node]),
+            _leader([steps[node][0] for node in nodes]),
         )
+
+
+def _leader(steps: Sequence[Step]) -> str:
+    """The one with the most products, or else the first that reads the most."""
+
+    def work(step: Step) -> tuple[int, bool, int]:
+        computes = step.name not in _MOVERS and not step.bodies
+        return count_operations(step), computes, max((v.size for v in step.operands), default=0)
+
+    return max(steps, key=work).name if steps else "(copies)"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from time import perf_counter, sleep
 from typing import Any
 
@@ -13,6 +14,15 @@ from litelower_models.graph import Array
 _ROUNDS = 7
 _LEAST_SAMPLE_SECONDS = 2e-5  # shorter calls are timed in batches, or the clock would dominate
 _SETTLING_SECONDS = 0.03
+
+
+@dataclass(frozen=True)
+class SignatureInputs:
+    key: str
+    arrays: dict[str, Array]
+
+
+Inputs = Sequence[Array] | SignatureInputs  # by position, they are the main graph's
 
 
 def race(
@@ -44,8 +54,12 @@ def _duration(call: Callable[[], object], batch: range) -> float:
     return max(perf_counter() - start, 1e-9) / len(batch)
 
 
-def whole_call(interpreter: Any, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
+def whole_call(interpreter: Any, inputs: Inputs) -> Callable[[], list[Array]]:
     """Set the inputs, invoke, and get the outputs, on our `Interpreter` or on LiteRT's."""
+    if isinstance(inputs, SignatureInputs):
+        runner, arrays = interpreter.get_signature_runner(inputs.key), inputs.arrays
+        runner(**arrays)  # which allocates, and so is part of the load
+        return lambda: list(runner(**arrays).values())
     given = list(zip(interpreter.get_input_details(), inputs, strict=True))
     for detail, array in given:
         if tuple(detail["shape"]) != array.shape:
