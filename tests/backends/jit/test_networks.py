@@ -9,7 +9,7 @@ import litelower
 from litelower_lowering.backends.jit.kernels import byte_contraction
 from litelower_lowering.backends.jit.passes import choices, strips
 from litelower_lowering.backends.jit.runtime import compiler, native
-from support import jit, oracle
+from support import inner_loops, jit, oracle
 from support.networks import Network, assert_right, random_network
 from support.tangles import random_tangle
 
@@ -85,6 +85,8 @@ def test_no_partial_sum_saturates(name, kind):
         ("avx2-vnni", "uint8", "float32", b"{vex}\tvpdpbusd"),
         ("avx2", "int8", "float32", b"vpmaddwd"),
         ("neon-dot", "int8", "float32", b"sdot"),
+        ("neon-i8mm", "int8", "float32", b"smmla"),
+        ("neon", "int8", "float32", b"sadalp"),
     ],
 )
 def test_each_target_selects_its_instructions(name, kind, precision, instruction):
@@ -95,6 +97,16 @@ def test_each_target_selects_its_instructions(name, kind, precision, instruction
         litelower.load(model, ["jit"], precision=precision)
     assert instruction in compiler.assembly(images[0].module(), target, triple).encode()
     assert compiler.object_code(native.support_module(target), target, triple)
+
+
+@pytest.mark.parametrize("layer", inner_loops.LAYERS)
+@pytest.mark.parametrize("name", ["neon", "neon-dot"])
+def test_arm_inner_loops_keep_to_registers(name, layer):
+    loop = inner_loops.inner_loop(layer, jit.named(name))
+    assert not inner_loops.spills(loop)
+    products = inner_loops.multiplications(loop)
+    assert len(products) >= 24
+    assert all("[" in line for line in products if ".4s" in line)  # by lane, but for bytes
 
 
 @pytest.mark.parametrize("kind", ["float32", "int8"])

@@ -84,8 +84,19 @@ class Target:
     def has_separate_add(self) -> bool:
         return "pmadd" in self.dots[0][1]
 
+    @property
+    def by_lane(self) -> bool:
+        """Whether a multiplication can take one lane of a register for all of its own."""
+        return self.architecture == "aarch64"
+
+    def pairs_rows(self, activations: str) -> bool:
+        """Whether one instruction multiplies two rows by two channels."""
+        return "i8mm" in self.features and activations == "int8"
+
     def has_short_sums(self, activations: str) -> bool:
         """Whether products of these go into 16 bits, which only small weights cannot overflow."""
+        if self.architecture == "aarch64":
+            return activations == "int8" and not self.dot(activations)
         return self.has_separate_add and activations == "uint8"
 
     @property
@@ -103,6 +114,11 @@ _AVX512_DOTS = (
     ("uint8", "llvm.x86.avx512.vpdpbusd.512"),
     ("int16", "llvm.x86.avx512.vpdpwssd.512"),
 )
+
+_NEON_DOTS = (("int8", "llvm.aarch64.neon.sdot.v4i32.v16i8"), ("int16", ""))
+# The rates of LLVM's models of these cores, which `benchmarks/estimates.py` reads. None was timed.
+_CORTEX_A76 = Costs(load_cycles=0.5, weight_cycles=1, unpack_cycles=0.75, decode_cycles=1 / 8)
+_CORTEX_A72 = Costs(1, 7, load_cycles=1, weight_cycles=2, unpack_cycles=0.75, decode_cycles=1 / 4)
 
 # The best comes first.
 TARGETS = (
@@ -125,12 +141,25 @@ TARGETS = (
         measured=True, cores=("x86-64-v3", "haswell", "skylake", "znver1", "znver2", "znver3"),
     ),
     Target(
-        "neon-dot", "aarch64", "generic", ("neon", "dotprod"), 4, 32,
-        (("int8", "llvm.aarch64.neon.sdot.v4i32.v16i8"), ("int16", "")),
+        "neon-i8mm", "aarch64", "generic", ("neon", "dotprod", "i8mm"), 4, 32, _NEON_DOTS,
+        costs=_CORTEX_A76,
+        cores=(
+            "cortex-a510", "cortex-a710", "cortex-a715", "cortex-a720", "cortex-x2", "cortex-x3",
+            "cortex-x4", "neoverse-v1", "neoverse-n2", "neoverse-v2", "apple-m2", "apple-m3",
+        ),
+    ),
+    Target(
+        "neon-dot", "aarch64", "generic", ("neon", "dotprod"), 4, 32, _NEON_DOTS,
+        costs=_CORTEX_A76,
         cores=(
             "cortex-a55", "cortex-a75", "cortex-a76", "cortex-a77", "cortex-a78", "cortex-x1",
             "neoverse-n1", "apple-m1",
         ),
+    ),
+    Target(
+        "neon", "aarch64", "generic", ("neon",), 4, 32, (("int8", ""), ("int16", "")),
+        costs=_CORTEX_A72,
+        cores=("cortex-a35", "cortex-a53", "cortex-a57", "cortex-a72", "cortex-a73"),
     ),
 )  # fmt: skip
 

@@ -62,7 +62,7 @@ def object_file(layout: Layout, system: str, prefix: str, runs: Mapping[str, int
         for value in (*whole.functions, *whole.global_variables):
             if not value.is_declaration and value.name not in exported:
                 value.linkage = "internal"
-        with compiler._machine(target, whole.triple) as machine:
+        with compiler.machine_for(target, whole.triple) as machine:
             content = bytearray(machine.emit_object(whole))
 
     start = content.index(marker)

@@ -98,6 +98,11 @@ class Vec:
         arguments = [self, *map(self.like, others)]
         return self.code.call(f"llvm.{name}.{self._suffix()}", arguments, self.element, self.lanes)
 
+    def opaque(self, register_class: str) -> Vec:
+        """Through no instruction at all, which nothing is moved across."""
+        text = f'call {self.type} asm sideeffect "", "={register_class},0"({self})'
+        return self.code.effect(text, self.element, self.lanes)
+
     def to_nearest_integer(self) -> Vec:
         name = f"llvm.lrint.{self._suffix('i32')}.{self._suffix()}"
         return self.code.call(name, [self], "i32", self.lanes)

@@ -44,7 +44,9 @@ class TiledAttention(Attention):
         fitting = _LARGEST_STACK_BYTES // (4 * lanes * (self.keys.shape[-1] + self.out.shape[-1]))
 
         def tile(vectors: int) -> QueryTile:
-            scalars = floor_power_of_two(min((target.registers - vectors - 1) // vectors, 8))
+            scalars = floor_power_of_two(
+                min((target.registers - vectors - 1) // (vectors + target.by_lane), 8)
+            )
             return QueryTile(vectors, lanes, scalars, BLOCK if self.ceilings else 2 * BLOCK)
 
         def cycles(tile: QueryTile) -> float:
@@ -196,20 +198,28 @@ class _Writer:
     ) -> list[Vec]:
         """Add `count` rows, each times a matrix's elements. The matrix's `axis` is summed over."""
 
-        def address(across: int, along: Index) -> Vec:
-            at = list(corner)
-            at[axis], at[-3 - axis] = at[axis] + along, at[-3 - axis] + across
-            return self._frame.address(matrix, [*self._corner, *at])
+        code, lanes, other = self._code, self._tile.lanes, -3 - axis
+        size = len(sums) // self._tile.vectors
+        unroll = math.gcd(count, 4 if self._frame.target.by_lane else 2)
 
-        code, lanes, unroll = self._code, self._tile.lanes, math.gcd(count, 2)
+        def scalar(start: Index, step: int, across: int) -> Vec:
+            """Where a multiplication takes one lane, a load brings several."""
+            offsets, width, lane = {axis: step, other: across}, 1, 0
+            for each, extent in ((axis, unroll), (other, math.gcd(size, lanes))):
+                if self._frame.target.by_lane and matrix.strides[each] == 1 and width == 1:
+                    width, lane = extent, offsets[each] % extent
+                    offsets[each] -= lane
+            at = list(corner)
+            at[axis], at[other] = at[axis] + start + offsets[axis], at[other] + offsets[other]
+            address = self._frame.address(matrix, [*self._corner, *at])
+            return code.load(address, "float", width).pick([lane] * lanes)
+
         with code.loop(0, count, unroll, sums) as loop:
             for step in range(unroll):
                 vectors, totals = rows.get_row(loop.index + step, lanes), iter(loop.carried)
                 loop.carried = [
-                    code.load(address(i, loop.index + step), "float")
-                    .repeat(lanes)
-                    .fma(vector, next(totals))
-                    for i in range(len(sums) // len(vectors))
+                    scalar(loop.index, step, i).fma(vector, next(totals))
+                    for i in range(size)
                     for vector in vectors
                 ]
         return loop.carried

@@ -43,6 +43,7 @@ class TileCode(NamedTuple):
     group: Index
     block: Index  # of channels
     factors: dots.Factors
+    multiplier: dots.Dots
     panels: Panels | None = None
 
 
@@ -105,7 +106,7 @@ class ContractionKernel(JitKernel):
             run=-(-run // unit),
             folds=tuple(self._folds(target, run, unit)),
             may_scatter=isinstance(weights, Filter),
-            has_separate_add=target.has_separate_add and buffer.storage != "float32",
+            storage=buffer.storage,
             has_offset=isinstance(weights, Filter) and weights.needs_offset(buffer.storage),
             is_packed=isinstance(weights, Filter) and weights.narrow in PACKED_BITS,
             sum_registers=self.sum_registers,
@@ -138,8 +139,11 @@ class ContractionKernel(JitKernel):
         return {buffer: run + -run % self._advance - self.source.shape[-1]}
 
     def _folds(self, target: Target, run: int, unit: int) -> Iterator[int]:
-        yield 1
-        if isinstance(self.weights, Filter) and self.source.strides[-1] == 1:
+        """The first is the one for layers with many channels."""
+        may_fold = isinstance(self.weights, Filter) and self.source.strides[-1] == 1
+        if not (may_fold and target.pairs_rows(self.source.buffer.storage) and run > 4 * unit):
+            yield 1
+        if may_fold:
             for fold in (2, 4, 8, 16):
                 # Integers may read past the run, but a float there could be NaN.
                 is_safe = "float" not in self.source.buffer.storage or run % (unit * fold) == 0
@@ -230,7 +234,10 @@ class ContractionKernel(JitKernel):
             places = (Place([*pixels[0], group, step, first], -1, per_vector) for first in firsts)
             return [frame.value(weights, place).repeat(per_vector) for place in places]
 
-        tile = TileCode(row, pixels, group, block, factors)
+        storage, (rows, _, fold, _) = self.source.buffer.storage, self.choice
+        kind = dots.kind_of_dots(frame.target, storage, fold, rows, bool(layout and layout.bits))
+        multiplier = kind(frame.target, storage, fold, rows, self.source.strides[-1] == 1)
+        tile = TileCode(row, pixels, group, block, factors, multiplier)
         initial = [code.constant(0, summed, lanes if layout else per_vector)] * len(firsts)
         if layout:
             base, panel = frame.address(weights, []), block * self.choice.vectors
@@ -261,10 +268,10 @@ class ContractionKernel(JitKernel):
     def emit_sums(self, frame: Frame, tile: TileCode, sums: list[Vec]) -> list[Vec]:
         """Add a tile's products to `sums`."""
         steps = -(-self.source.shape[-1] // self._advance)
-        with self.each_run(frame, sums) as (at, run, sums):
+        with self.each_run(frame, tile.multiplier.begin(sums)) as (at, run, registers):
             before = run * (self.layout.steps if self.layout else steps)
-            sums[:] = self.add_steps(frame, tile, sums, (at, before), Index(), steps)
-        return sums
+            registers[:] = self.add_steps(frame, tile, registers, (at, before), Index(), steps)
+        return tile.multiplier.end(registers, sums)
 
     @property
     def _advance(self) -> int:
@@ -290,19 +297,16 @@ class ContractionKernel(JitKernel):
         def add(sums: list[Vec], steps: Sequence[Index]) -> list[Vec]:
             with code.scope():
                 self.fetch_next(tile, [before + step for step in steps])
-                return dots.add_products(
-                    frame.target, source.buffer.storage, self.choice.fold, sums, steps, inputs,
-                    lambda step: tile.factors(before + step),
-                )  # fmt: skip
+                return tile.multiplier.add(
+                    sums, steps, inputs, lambda step: tile.factors(before + step)
+                )
 
         most = max(_UNROLLED_PRODUCTS // len(sums), 1)
         unroll = count if count <= 2 * most else floor_power_of_two(most)
         if len(sums) == len(tile.pixels) > 6:  # LLVM spills the sums of a tall, unrolled tile
             unroll = 1
-        if layout and layout.bits:
-            unroll = (
-                dots.MOST_SHORT_STEPS if layout.stays_small else unroll + -unroll % layout.fields
-            )
+        together = max(tile.multiplier.together, layout.fields if layout else 1)
+        unroll = together if together > 4 else unroll + -unroll % together
         if whole := count - count % unroll:
             with code.loop(0, whole, unroll, sums) as loop:
                 loop.carried = add(loop.carried, [first + loop.index + i for i in range(unroll)])
@@ -348,7 +352,9 @@ class BlockContraction(ContractionKernel):
         )
         with code.loop(0, layout.blocks, 1, sums) as block:
             zeros = [code.constant(0, element, layout.lanes)] * len(sums)
-            parts = self.add_steps(frame, tile, zeros, ((), Index()), block.index * steps, steps)
+            parts, first = tile.multiplier.begin(zeros), block.index * steps
+            parts = self.add_steps(frame, tile, parts, ((), Index()), first, steps)
+            parts = tile.multiplier.end(parts, zeros)
             scales = tile.panels.scales(block.index) * len(tile.pixels)
             block.carried = [
                 part.cast("sitofp", "float").fma(scale, total)

@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 from itertools import product
 from typing import NamedTuple
 
+from litelower_lowering.backends.jit.kernels import dots
 from litelower_lowering.backends.jit.kernels.base import balanced
 from litelower_lowering.backends.jit.targets import Target
 
@@ -38,7 +39,7 @@ class Problem(NamedTuple):
     run: int
     folds: tuple[int, ...]
     may_scatter: bool
-    has_separate_add: bool  # a product needs a register before it is added
+    storage: str
     has_offset: bool  # one more vector sums the products of the weights' zero point
     is_packed: bool  # weights below a byte need a mask, and registers to be unpacked from
     sum_registers: int  # two where each block's sums are scaled into the totals
@@ -53,21 +54,44 @@ def _tiles(problem: Problem, target: Target) -> Iterator[RegisterTile]:
     """For each number of vectors, the two tallest tiles that fit the registers."""
     is_narrow = problem.channels < 8 * target.lanes  # otherwise few lanes are idle without folding
     scatterings = (False, True) if problem.may_scatter and problem.lines > 1 else (False,)
-    for fold, is_scattered in product(problem.folds if is_narrow else [1], scatterings):
+    for fold, is_scattered in product(problem.folds[: None if is_narrow else 1], scatterings):
         pixels = problem.length * (problem.lines if is_scattered else 1)
         most_vectors = _MOST_VECTORS if pixels < 4 else _MOST_VECTORS // 2
-        if problem.is_packed or problem.sum_registers > 1:
+        if problem.is_packed or problem.sum_registers > 1 or target.by_lane:
             most_vectors = min(most_vectors, target.registers // 4)
         for vectors in range(1, min(-(-problem.channels * fold // target.lanes), most_vectors) + 1):
-            weights = vectors + problem.has_offset
-            taken = (weights + 1) * (1 + problem.is_packed) + problem.has_separate_add
-            # Beside short sums the totals wait in memory.
-            copies = 1 if problem.has_separate_add else problem.sum_registers
-            room = (target.registers - taken) // (weights * copies)
+            heights = range(
+                min(pixels, _MOST_SCATTERED_ROWS if is_scattered else _MOST_ROWS), 1, -1
+            )
+            tiles = (RegisterTile(rows, vectors, fold, is_scattered) for rows in heights)
+            fitting = (t.rows for t in tiles if _registers(problem, target, t) <= target.registers)
             # A single row uses each weight once, so weights need no registers.
-            most = max(min(room, pixels, _MOST_SCATTERED_ROWS if is_scattered else _MOST_ROWS), 1)
+            most = next(fitting, 1)
             for rows in {balanced(pixels, most), balanced(pixels, most - 1)}:
-                yield RegisterTile(rows, vectors, fold, is_scattered)
+                tile = RegisterTile(rows, vectors, fold, is_scattered)
+                if rows > 1 and _registers(problem, target, tile) > target.registers:
+                    tile = tile._replace(rows=most)  # it has lost the pairing of its rows
+                yield tile
+
+
+def _kind(problem: Problem, target: Target, tile: RegisterTile) -> type[dots.Dots]:
+    return dots.kind_of_dots(target, problem.storage, tile.fold, tile.rows, problem.is_packed)
+
+
+def _registers(problem: Problem, target: Target, tile: RegisterTile) -> float:
+    kind, weights = _kind(problem, target, tile), tile.vectors + problem.has_offset
+    # Beside sums that take more room, a block's totals wait in memory.
+    halves = 2 if kind is dots.HalfwordLanes else 1
+    is_plain = kind is dots.Dots and not _has_separate_add(problem, target)
+    sums = tile.rows * weights * (problem.sum_registers if is_plain else kind.REGISTERS)
+    inputs = tile.rows if target.by_lane and kind.BY_LANE else 1
+    products = _has_separate_add(problem, target) + (kind is dots.LongMultiplies) * (weights + 2)
+    return sums + weights * halves + inputs + products + problem.is_packed * (weights + 1)
+
+
+def _has_separate_add(problem: Problem, target: Target) -> bool:
+    """Whether a product needs a register before it is added."""
+    return target.has_separate_add and problem.storage != "float32"
 
 
 def _cycles(problem: Problem, target: Target, tile: RegisterTile) -> float:
@@ -87,13 +111,17 @@ def _cycles(problem: Problem, target: Target, tile: RegisterTile) -> float:
 def _tile_cycles(problem: Problem, target: Target, tile: RegisterTile) -> float:
     """A step loads an input for each row and a vector of weights for each vector of channels."""
     costs, weights = target.costs, tile.vectors + problem.has_offset
-    sums, loads = tile.rows * weights, tile.rows + weights
+    kind = _kind(problem, target, tile)
+    sums = tile.rows * weights * min(kind.REGISTERS, 2)  # and as many multiplications
+    loads = (
+        tile.rows * (tile.fold / target.lanes if target.by_lane and kind.BY_LANE else 1) + weights
+    )
     weight_cycles = costs.weight_cycles / (1 + problem.is_packed)
     busiest = max(
         sums / costs.products_per_cycle, loads * costs.load_cycles, weights * weight_cycles
     )
     busiest += problem.is_packed * weights * costs.unpack_cycles
-    wait = 1 if problem.has_separate_add else costs.product_latency  # for the step before
+    wait = 1 if _has_separate_add(problem, target) else costs.product_latency  # for the step before
     step = max(busiest + loads * costs.decode_cycles, wait)
     ending = costs.tile_cycles + sums * (costs.store_cycles + (tile.fold > 1) * costs.fold_cycles)
     addresses = tile.rows * tile.is_scattered * costs.address_cycles

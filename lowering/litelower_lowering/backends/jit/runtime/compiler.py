@@ -28,7 +28,7 @@ class Library:
             code = object_code(generate(), target)
             cache.keep(key, code)
         empty = binding.parse_assembly("")
-        self._engine = binding.create_mcjit_compiler(empty, _machine(target))
+        self._engine = binding.create_mcjit_compiler(empty, machine_for(target))
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
@@ -47,13 +47,13 @@ def processor_name() -> str:
 
 
 def object_code(module: Module, target: Target, triple: str | None = None) -> bytes:
-    with _parse(module) as parsed, _machine(target, triple) as machine:
+    with _parse(module) as parsed, machine_for(target, triple) as machine:
         return bytes(machine.emit_object(parsed))
 
 
 def assembly(module: Module, target: Target, triple: str | None = None) -> str:
     """For reading what a kernel became."""
-    with _parse(module) as parsed, _machine(target, triple) as machine:
+    with _parse(module) as parsed, machine_for(target, triple) as machine:
         return str(machine.emit_assembly(parsed))
 
 
@@ -62,7 +62,7 @@ def _parse(module: Module) -> Any:
     return binding.parse_assembly(str(module), binding.create_context())
 
 
-def _machine(target: Target, triple: str | None = None) -> Any:
+def machine_for(target: Target, triple: str | None = None) -> Any:
     _initialise()
     features = ",".join(f"+{feature}" for feature in target.features)
     return binding.Target.from_triple(triple or binding.get_process_triple()).create_target_machine(
