@@ -146,7 +146,7 @@ define void @_start() {
 
 @cache
 def _arm_support():
-    target = named("neon-dot")
+    target = named("neon")
     modules = (_DRIVER, native.support_module(target))
     return [compiler.object_code(module, target, ARM_TRIPLE) for module in modules]
 

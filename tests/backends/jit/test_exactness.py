@@ -148,7 +148,7 @@ def test_depthwise_sums_beside_a_bias_that_float32_cannot_hold():
 
 
 @pytest.mark.parametrize("length", [16, 32, 256, 1024, 4096])
-@pytest.mark.parametrize("name", ["avx512-vnni", "avx2", "neon-dot"])
+@pytest.mark.parametrize("name", ["avx512-vnni", "avx2", "neon-dot", "neon", "neon-i8mm"])
 def test_the_quiet_bins_of_a_spectrum(name, length):
     b, shape = litelower.Builder(), (3, 1, length // 2 + 1)
     spectrum = b.tensor(shape, "complex64")

@@ -106,7 +106,8 @@ def test_arm_inner_loops_keep_to_registers(name, layer):
     assert not inner_loops.spills(loop)
     products = inner_loops.multiplications(loop)
     assert len(products) >= 24
-    assert all("[" in line for line in products if ".4s" in line)  # by lane, but for bytes
+    if name == "neon-dot" or "int16" in layer or "int" not in layer:  # bytes need sdot for this
+        assert all("[" in line for line in products)  # by lane
 
 
 @pytest.mark.parametrize("kind", ["float32", "int8"])

@@ -1,6 +1,7 @@
 """Generated nodes on the targets that are not the host's best."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from support.nodes import check
 
 pytestmark = jit.needs_jit
 
+ARM = [name for name in jit.NAMES if name.startswith("neon")]
 NEEDS_C_LIBRARY = {"SIN", "COS", "POW"}  # the emulated program has none
 NEEDS_CONSTANTS = {"FLOOR_DIV", "FLOOR_MOD"}  # as divisors, which the generators rarely make
 OPERATORS = sorted(JitBackend.operators() & GENERATORS.keys() - NEEDS_CONSTANTS)
@@ -20,7 +22,9 @@ OPERATORS = sorted(JitBackend.operators() & GENERATORS.keys() - NEEDS_CONSTANTS)
 
 @pytest.mark.parametrize("op", OPERATORS)
 def test_nodes_match_litert_on_other_targets(op):
-    names = [n for n in jit.NAMES[1:] if n != "neon-dot" or op not in NEEDS_C_LIBRARY]
+    names = [n for n in jit.NAMES[1:] if n not in ARM]
+    if op not in NEEDS_C_LIBRARY:  # Arm's rows differ only in how they multiply
+        names += ARM if re.search("CONV|MATMUL|CONNECTED|LSTM|RNN|SVDF", op) else ARM[-1:]
     pending = (case for seed in range(100, 160) for case in cases(op, seed))
     for name, side in zip(names, itertools.cycle(["end", "start"])):
         with jit.on_target(name), jit.guard_pages(side):

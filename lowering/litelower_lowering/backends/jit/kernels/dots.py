@@ -218,6 +218,8 @@ def _pairs(shorts: Vec) -> Vec:
 
 def pinned(target: Target, value: Vec) -> Vec:
     """The same value, which LLVM must have in a register by this point."""
+    if value.lanes < target.lanes:
+        return value
     return value.opaque("w" if target.architecture == "aarch64" else "v")
 
 

@@ -37,6 +37,8 @@ _PROCEDURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 class JitProgram:
+    own_bytes = 0  # its packed weights are the model's, and its code is small beside them
+
     def __init__(self, lowered: Lowered, target: Target, threads: int) -> None:
         self.image = Image(lowered, target, min(threads, usable_cores()))
         self._library = Library(target, tuple(self.image.signatures), self.image.module)
