@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from litelower_lowering.analysis.cautions import check_variables
 from litelower_lowering.analysis.walk import Analysis
 from litelower_lowering.ir.steps import Graph, Step
 from litelower_lowering.ir.variables import TABLES, Access, Variables
@@ -41,6 +42,7 @@ def analyse(
             (op.variable.key, step.input(1)) for op, step in accesses if op.variable and op.is_write
         ):
             _hoist_initialisers(analysis)
+            check_variables(model, analysis.entries)
             return analysis
     variables.give_up()
     return once()

@@ -9,13 +9,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from litelower_lowering.analysis.accelerators import accelerator_of
+from litelower_lowering.analysis.cautions import check_joins
 from litelower_lowering.analysis.folding import Folder
 from litelower_lowering.analysis.validation import check_signature, paired, resolve
 from litelower_lowering.ir import limits
 from litelower_lowering.ir.definition import operators
 from litelower_lowering.ir.steps import Graph, Step
 from litelower_lowering.ir.values import Value, check_size, declare
-from litelower_lowering.ir.variables import TABLES, Variables
+from litelower_lowering.ir.variables import Variables
 from litelower_lowering.runtime import variable_key
 from litelower_models.diagnostics import Code, Diagnostic, Fault, ModelError, brackets
 from litelower_models.format.calls import check_node_count
@@ -117,6 +119,8 @@ class _Walk:
         self._graph = Graph(index)
         self._defined: set[int] = set()
         self._written = {tensor for node in self._subgraph.nodes for tensor in node.outputs}
+        # An accelerator's program lists its working memory as inputs that nothing writes.
+        self._scratch = {i for n in self._subgraph.nodes if accelerator_of(n) for i in n.inputs}
         self._unmarked_state = _basic_lstm_state(self._subgraph.nodes) - self._written
         # Tensors whose fault has been reported. Their users are not judged, so it is told once.
         self._broken: set[Value] = set()
@@ -136,6 +140,7 @@ class _Walk:
         faults += [fault for held in self._held.values() for fault in held]
         graph.diagnostics = [replace(fault, subgraph=graph.index) for fault in faults]
         graph.diagnostics += self._analysis.model.warnings if graph.index == 0 else ()
+        check_joins(graph)
         graph.is_sound = not faults and all(map(_is_sound, graph.steps))
         return graph
 
@@ -192,6 +197,8 @@ class _Walk:
             self._check_size(value, faults)
         elif index in self._written:
             faults.append(DATA_FLOW(f"it reads {value} before it is written", tensor=index))
+        elif index in self._scratch:
+            self._check_size(value, faults)
         elif value.size:
             message = f"it reads {value}, which has no data and which no node writes"
             faults.append(DATA_FLOW(message, tensor=index))
@@ -287,8 +294,6 @@ def _basic_lstm_state(nodes: Sequence[Node]) -> set[int]:
 def _own_state(step: Step) -> tuple[Hashable, ...]:
     """The state that can be told without the definition, which adds variables and bodies."""
     keys = [variable_key(value) for value in (*step.operands, *step.outputs) if value.is_variable]
-    if step.name.upper().startswith("HASHTABLE"):
-        keys.append(TABLES)
     return tuple(dict.fromkeys(keys))
 
 

@@ -10,7 +10,7 @@ from litelower_lowering.ir.definition import Op
 from litelower_lowering.ir.values import Value
 from litelower_models.graph import Shape
 
-TABLES: Hashable = ("tables",)  # the state key of every hash table; the host holds them all
+TABLES: Hashable = ("tables",)  # the state key of every hash table
 
 
 @dataclass(eq=False)
@@ -23,6 +23,7 @@ class Variable:
     resized: bool = False
     # An initialiser assigns it before the first call, so that no read needs a check.
     is_initialised: bool = False
+    signatures: frozenset[str] = frozenset()  # those that assign it
 
 
 @dataclass(frozen=True)

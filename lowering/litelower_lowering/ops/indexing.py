@@ -68,7 +68,7 @@ class Gather(Op):
         shape = data.shape[:batch] + indices.shape[batch:]
         expect_shape(indices, "indices", shape, "to share the input's batch")
         if indices.is_constant:
-            check_indices(indices.array, data.shape[axis], indices)
+            check_indices(indices.array, data.shape[axis], indices, gathers=True)
         return cls(axis, batch)
 
     def infer(self, step: Step) -> Sequence[Result]:
@@ -94,21 +94,23 @@ class Gather(Op):
         return f"a gather along axis {self.axis}"
 
 
-def _coordinates(indices: Array, shape: Shape, source: Value) -> tuple[Array, ...]:
+def _coordinates(
+    indices: Array, shape: Shape, source: Value, *, gathers: bool = False
+) -> tuple[Array, ...]:
     """One checked array for each of the leading axes of `shape` that `indices` address."""
     columns = tuple(np.moveaxis(indices, -1, 0))
     for column, size in zip(columns, shape, strict=False):
-        check_indices(column, size, source)
+        check_indices(column, size, source, gathers=gathers)
     return columns
 
 
-def _addressed_shape(indices: Value, shape: Shape) -> Shape:
+def _addressed_shape(indices: Value, shape: Shape, *, gathers: bool = False) -> Shape:
     """The shape of what `indices`, whose last axis holds coordinates, address within `shape`."""
     if indices.shape[-1] > len(shape):
         message = f"the indices, {indices}, have more coordinates than {brackets(shape)} has axes"
         raise Fault(OPERAND_SHAPE, message, tensor=indices.index)
     if indices.is_constant:
-        _coordinates(indices.array, shape, indices)
+        _coordinates(indices.array, shape, indices, gathers=gathers)
     return indices.shape[:-1] + shape[indices.shape[-1] :]
 
 
@@ -118,7 +120,7 @@ def _addressed_shape(indices: Value, shape: Shape) -> Shape:
 @dataclass(frozen=True)
 class GatherNd(Op):
     def infer(self, step: Step) -> Sequence[Result]:
-        return moved(step, _addressed_shape(step.input(1), step.input().shape))
+        return moved(step, _addressed_shape(step.input(1), step.input().shape, gathers=True))
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         def run(data: Array, indices: Array) -> Array:

@@ -8,6 +8,7 @@ from typing import Self
 
 import numpy as np
 
+from litelower_lowering.analysis.cautions import how_to_assign
 from litelower_lowering.analysis.walk import is_declared
 from litelower_lowering.ir.definition import Kernel, Op, Operand, Result, operator
 from litelower_lowering.ir.steps import Step
@@ -98,7 +99,9 @@ class ReadVariable(VariableAccess):
         def read(handle: Array) -> Array:
             key = _key(handle)
             if is_checked and not runtime.is_set(key):
-                fix = "first call the signature that assigns it"
+                signatures = step.analysis.model.signatures
+                own = frozenset(s.key for s in signatures if s.subgraph == step.subgraph)
+                fix = how_to_assign(self.variable, own)
                 raise Fault(VARIABLE_ACCESS, "it reads a variable that was never assigned", fix=fix)
             content = runtime.state[key]
             if content.dtype != step.output.dtype:

@@ -23,6 +23,10 @@ class DamagedError(Exception):
     """The bytes are not a well-formed flatbuffer."""
 
 
+class CorruptLengthError(DamagedError):
+    """A vector is longer than the whole file. For a short one, no truncation explains that."""
+
+
 class Flatbuffer:
     def __init__(self, view: memoryview) -> None:
         self.view = view
@@ -133,5 +137,6 @@ class Table:
             return 0, 0
         count = _U32(self._view, at)[0]
         if at + 4 + count * width > len(self._view):
-            raise DamagedError(f"a vector at byte {at} runs past the end of the file")
+            kind = CorruptLengthError if count * width > len(self._view) else DamagedError
+            raise kind(f"a vector at byte {at} runs past the end of the file")
         return at + 4, count

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from litelower_models.format import schema
 from litelower_models.format.bundle import MAGIC, Bundle, BundledWeights
 from litelower_models.format.calls import check_calls, check_node_count
 from litelower_models.format.external import WeightFiles, whole_file
-from litelower_models.format.flatbuffer import DamagedError, Flatbuffer, Table
+from litelower_models.format.flatbuffer import CorruptLengthError, DamagedError, Flatbuffer, Table
 from litelower_models.graph import (
     ABSENT,
     Array,
@@ -47,6 +48,12 @@ TENSOR_DECLARATION = Code(
     "tensor-declaration",
     "error",
     "A tensor needs a known type, sizes that are not negative, and a buffer that exists.",
+)
+NODE_DECLARATION = Code(
+    "node-declaration",
+    "error",
+    "A node's own record is corrupt: it names an operator code that the file lacks, or its lists "
+    "or custom options lie outside the file.",
 )
 UNKNOWN_FIELD = Code(
     "unknown-field",
@@ -84,7 +91,10 @@ FIELDS_READ = {
     "TensorMap": 2,
 }
 
+_Field = TypeVar("_Field")
+
 _HEAD = 256
+_LARGEST_PADDING = 2**16  # before a buffer that is stored after the flatbuffer
 _FOREIGN: tuple[tuple[Callable[[bytes], bool], str], ...] = (
     (lambda head: not head, "the file is empty"),
     (
@@ -222,7 +232,10 @@ class _Reader:
         self._root = root = self._file.root()
         check_node_count(sum(graph.length(3) for graph in root.tables(2)))
         self._buffers, self._opcodes = root.tables(4), root.tables(1)
-        self._data = [self._buffer(table) for table in self._buffers]
+        starts = (table.scalar(1, "<Q") for table in self._buffers)
+        self._last_start = max((start for start in starts if start < len(view)), default=0)
+        self._stray_buffers: dict[int, str] = {}  # those outside the file, with where they end
+        self._data = [self._buffer(*entry) for entry in enumerate(self._buffers)]
         self._operators = [_opcode(table) for table in self._opcodes]
         self._groups = root.tables(8)
         self._external = {table.scalar(0, "<I"): table for table in reversed(root.tables(9))}
@@ -273,25 +286,48 @@ class _Reader:
             raise DamagedError(f"a buffer ends at byte {offset + size}")
         return np.frombuffer(self._view, np.uint8, size, offset)
 
-    def _buffer(self, table: Table) -> Array | None:
+    def _is_misplaced(self, offset: int, size: int) -> bool:
+        """Whether a span ends outside the file, and not because the file was cut short."""
+        if offset + size <= len(self._view):
+            return False
+        if offset > len(self._view) + _LARGEST_PADDING:
+            return True  # in a file that was cut short, an earlier buffer is found to be cut
+        return offset < self._last_start  # it would run over a later buffer
+
+    def _buffer(self, index: int, table: Table) -> Array | None:
         data, offset = table.weights(0), table.scalar(1, "<Q")
         if not data.size and offset > 1:  # 1 is the converter's placeholder
-            data = self._stored_outside(offset, table.scalar(2, "<Q"))
+            if self._is_misplaced(offset, size := table.scalar(2, "<Q")):
+                self._stray_buffers[index] = f"buffer {index}, {self._beyond(offset + size)}"
+                return None
+            data = self._stored_outside(offset, size)
         return data if data.size else None
+
+    def _beyond(self, end: int) -> str:
+        return f"which ends at byte {end} of a file of {len(self._view)}"
 
     def _stored(self, index: int) -> Array | None:
         self._check(self._buffers[index], "Buffer")
         return self._data[index]
 
     def _metadata(self, index: int) -> Array:
+        if index in self._stray_buffers:
+            raise DamagedError(f"its metadata is in {self._stray_buffers[index]}")
         data = self._stored(index) if 0 <= index < len(self._buffers) else None
         return np.empty(0, np.uint8) if data is None else data
 
     def _subgraph(self, table: Table) -> Subgraph:
-        tensors = [self._tensor(tensor) for tensor in table.tables(0)]
+        tensors = [self._tensor_or_stand_in(tensor) for tensor in table.tables(0)]
         nodes = [self._node(node) for node in table.tables(3)]
         debug_index = table.scalar(5, "<i", ABSENT)
         return Subgraph(tensors, nodes, table.ints(1), table.ints(2), table.text(4), debug_index)
+
+    def _tensor_or_stand_in(self, table: Table) -> Tensor:
+        try:
+            return self._tensor(table)
+        except CorruptLengthError as error:
+            self._unknown = []
+            return Tensor("", "float32", (), problem=TENSOR_DECLARATION(f"is corrupt: {error}"))
 
     def _tensor(self, table: Table) -> Tensor:
         self._check(table, "Tensor")
@@ -311,7 +347,9 @@ class _Reader:
                 for each in self._tables(table, 9, "VariantSubType")
             )
         buffer, external = table.scalar(2, "<I"), table.scalar(10, "<I")
-        if 0 < buffer < len(self._buffers):
+        if buffer and buffer in self._stray_buffers:
+            tensor.problem = TENSOR_DECLARATION(f"refers to {self._stray_buffers[buffer]}")
+        elif 0 < buffer < len(self._buffers):
             tensor.data = self._stored(buffer)
         elif buffer:
             tensor.problem = TENSOR_DECLARATION(f"refers to buffer {buffer} of {len(self._data)}")
@@ -378,15 +416,37 @@ class _Reader:
         return np.empty(0, np.int32) if values is None else values
 
     def _node(self, table: Table) -> Node:
-        index = table.scalar(0, "<I")
-        if index >= len(self._opcodes):
-            raise DamagedError(f"a node uses operator code {index} of {len(self._opcodes)}")
-        op, is_custom, version = self._operators[index]
-        node = Node(op, table.ints(1), table.ints(2), None, is_custom, table.blob(5), table.ints(8))
-        node.version, node.debug_index = version, table.scalar(13, "<i", ABSENT)
-        node.mutating_inputs = tuple(map(bool, table.blob(7)))
+        index, damage = table.scalar(0, "<I"), list[str]()
+
+        def listed(read: Callable[[int], _Field], field: int, role: str, empty: _Field) -> _Field:
+            try:
+                return read(field)
+            except CorruptLengthError:
+                damage.append(f"the length of its {role} is beyond that of the file")
+                return empty
+
+        op, is_custom, version = f"OPCODE_{index}", False, 1
+        if index < len(self._opcodes):
+            op, is_custom, version = self._operators[index]
+        else:
+            damage.append(f"it uses operator code {index}, but the file has {len(self._opcodes)}")
+        none: tuple[int, ...] = ()
+        node = Node(
+            op,
+            listed(table.ints, 1, "inputs", none),
+            listed(table.ints, 2, "outputs", none),
+            is_custom=is_custom,
+            custom_options=listed(table.blob, 5, "custom options", b""),
+            intermediates=listed(table.ints, 8, "intermediates", none),
+            version=version,
+            mutating_inputs=tuple(map(bool, listed(table.blob, 7, "mutating inputs", b""))),
+            debug_index=table.scalar(13, "<i", ABSENT),
+        )
         if not node.custom_options and (offset := table.scalar(9, "<Q")) > 1:
-            node.custom_options = self._stored_outside(offset, table.scalar(10, "<Q")).tobytes()
+            if self._is_misplaced(offset, size := table.scalar(10, "<Q")):
+                damage.append(f"its custom options are in a span {self._beyond(offset + size)}")
+            else:
+                node.custom_options = self._stored_outside(offset, size).tobytes()
         self._file.spend(len(node.custom_options) // 16)
         first = self._union(table, 3, "BuiltinOptions")
         second = self._union(table, 11, "BuiltinOptions2")
@@ -399,9 +459,12 @@ class _Reader:
         if kind := table.scalar(6, "<b"):
             self._unknown.append(f"the custom options format {kind}")
         self._check(table, "Operator")
-        self._check(self._opcodes[index], "OperatorCode")
+        if index < len(self._opcodes):
+            self._check(self._opcodes[index], "OperatorCode")
         if self._unknown:
             node.problem = self._problem("it ")
+        if damage:
+            node.problem = NODE_DECLARATION(damage[0], fix="convert the model again")
         return node
 
     def _union(self, owner: Table, field: int, union: str) -> Options | None:

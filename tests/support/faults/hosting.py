@@ -48,7 +48,46 @@ def host_lacks_builtin(b):
     b.node("STABLEHLO_COSINE", [b.input([2])], [b.output([2])])
 
 
-@fault("host-failed", node=1)
+@fault("no-kernel")
+def flex_list_of_an_open_loop(b):
+    b.custom("FlexTensorListReserve", [b.constant([2]), b.constant(3)], [b.output([], "variant")])
+
+
+@fault("no-kernel")
+def flex_twin_of_a_builtin(b):
+    x = b.input([2], "float64")
+    b.custom("FlexAddV2", [x, x], [b.output([2], "float64")])
+
+
+@fault("no-kernel")
+def flex_without_a_builtin(b):
+    b.custom("FlexMatrixInverse", [b.input([2, 2])], [b.output([2, 2])])
+
+
+@fault("no-kernel")
+def custom_operator_of_another_library(b):
+    b.custom("Landmarks2TransformMatrix", [b.input([2])], [b.output([2])])
+
+
+def _compiled(op):
+    def make(b):
+        program, scratch = b.constant(np.ones(8, np.uint8)), b.tensor([64], "uint8")
+        b.custom(op, [program, scratch, b.input([4], "int8")], [b.output([4], "int8")], b"\1")
+
+    return make
+
+
+for _op in ("edgetpu-custom-op", "ethos-u", "DISPATCH_OP"):
+    fault("no-kernel", name=f"compiled_into_{_op.lower().replace('-', '_')}")(_compiled(_op))
+
+
+@fault("host-failed")
+def host_gives_another_shape(b):
+    b.node("RANDOM_UNIFORM", [b.input([1], "int32")], [b.output([1])], "RandomOptions")
+    litelower.load(b.build())(np.array([3], np.int32))
+
+
+@fault("table-access", node=1)
 def table_never_filled(b):
     handle = b.tensor([1], "resource")
     b.node("HASHTABLE", [], [handle], "HashtableOptions", key_dtype=5, value_dtype=4)

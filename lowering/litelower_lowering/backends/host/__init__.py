@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from litelower_lowering.analysis.export import canonical
 from litelower_lowering.backends.base import Backend, LateRefusal
-from litelower_lowering.backends.host import tables
+from litelower_lowering.backends.host.advice import fix_for
 from litelower_lowering.backends.host.foreign import NO_KERNEL, foreign_runner, why_not_runnable
 from litelower_lowering.backends.host.trust import is_trusted
 from litelower_lowering.execution.programs import Partition, Program
-from litelower_lowering.execution.tape import Task, record
+from litelower_lowering.execution.tape import record
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.litert.nested import NestedNodes, NestedProgram
 from litelower_lowering.runtime import Runner, Runtime
@@ -39,42 +39,26 @@ class ForeignBackend(Backend):
 
     name = "host"
 
-    def __init__(self) -> None:
-        self._tables = tables.Tables()
-
     def examine(self, steps: Sequence[Step]) -> None:
         """Give an error to each foreign node among `steps` that the host cannot run."""
         # A foreign node without a finding of its own only follows another node's fault.
         foreign = [step for step in steps if step.verdict == "foreign" and step.diagnostics]
         for step, reason in why_not_runnable(foreign).items():
-            fix = (
-                "convert the model without SELECT_TF_OPS"
-                if step.name.startswith("Flex")
-                else "register a definition of the operator"
-                if step.node.is_custom and step.definition is None
-                else None
-            )
-            step.report(NO_KERNEL(reason, fix=fix))
+            step.report(NO_KERNEL(reason, fix=fix_for(step)))
 
     def lower(self, step: Step) -> None:
         return None
 
     def compile(self, partition: Partition[None], runtime: Runtime) -> Program:
-        return _ForeignProgram(partition, runtime, self._tables)
+        return _ForeignProgram(partition, runtime)
 
 
 @dataclass(frozen=True)
 class _ForeignProgram:
     partition: Partition[None]
     runtime: Runtime
-    tables: tables.Tables
 
     def instantiate(self) -> Runner:
         partition, runtime = self.partition, self.runtime
-        tasks = [
-            Task(self.tables.runner(step, runtime), step.inputs, step.outputs)
-            if tables.is_table_node(step)
-            else foreign_runner(step)
-            for step in partition.steps
-        ]
+        tasks = [foreign_runner(step) for step in partition.steps]
         return record(tasks, partition.inputs, partition.outputs, runtime)

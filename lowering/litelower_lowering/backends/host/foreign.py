@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from litelower_lowering.analysis.export import canonical, export_specs
-from litelower_lowering.backends.host import tables
+from litelower_lowering.backends.host.advice import missing_kernel
 from litelower_lowering.backends.host.probe import Probe, try_models
 from litelower_lowering.backends.host.trust import CUSTOM_KERNELS
 from litelower_lowering.execution.tape import Task
@@ -21,7 +21,8 @@ NO_KERNEL = Code(
     "no-kernel",
     "error",
     "litelower has no definition of the node, and LiteRT has no kernel that accepts it, so "
-    "nothing can run the model. Flex operators need TensorFlow, and custom ones their own library.",
+    "nothing can run the model. Flex operators need TensorFlow, a program for an Edge TPU or "
+    "another NPU needs that hardware, and other custom operators their own library.",
 )
 
 _ATTENTION = "odml.scaled_dot_product_attention"
@@ -35,10 +36,8 @@ def why_not_runnable(steps: Sequence[Step]) -> dict[Step, str]:
     probes: dict[Step, Probe] = {}
     for step in steps:
         try:
-            if tables.is_table_node(step):
-                tables.check(step)
-            elif step.node.is_custom and step.name not in (*CUSTOM_KERNELS, _ATTENTION):
-                raise ValueError(f"LiteRT has no kernel for the custom operator {step.name}")
+            if step.node.is_custom and step.name not in (*CUSTOM_KERNELS, _ATTENTION):
+                raise ValueError(missing_kernel(step))
             else:
                 size = sum(
                     value.nbytes for value in (*inputs_of([step], step.operands), *step.outputs)

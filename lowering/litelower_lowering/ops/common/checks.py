@@ -81,16 +81,21 @@ def bad_value(value: Value, role: str, problem: str) -> Fault:
     return Fault(OPERAND_VALUE, message, tensor=value.index)
 
 
-def check_indices(indices: Array, count: int, source: Value) -> None:
+def check_indices(indices: Array, count: int, source: Value, *, gathers: bool = False) -> None:
     """Each of `indices`, which are elements of `source`, must lie in [0, count)."""
-    if indices.size and (indices.min() < 0 or indices.max() >= count):
-        stray = indices.min() if indices.min() < 0 else indices.max()
-        raise stray_index(stray, count, source)
+    if not indices.size or (indices.min() >= 0 and indices.max() < count):
+        return
+    lowest, highest = int(indices.min()), int(indices.max())
+    if highest >= count or lowest < -count:
+        raise stray_index(highest if highest >= count else lowest, count, source)
+    cure = f"add {count} to each negative index"
+    cure = f"`litelower convert` wraps it to {lowest + count}" if gathers else cure
+    raise stray_index(lowest, count, source, f"indices do not count from the end here; {cure}")
 
 
-def stray_index(stray: int, count: int, source: Value) -> Fault:
+def stray_index(stray: int, count: int, source: Value, fix: str | None = None) -> Fault:
     message = f"tensor {source.index} holds the index {stray}, outside [0, {count})"
-    return Fault(INDEX_RANGE, message, tensor=source.index)
+    return Fault(INDEX_RANGE, message, tensor=source.index, fix=fix)
 
 
 def expect_same_quantization(value: Value, output: Value) -> None:
