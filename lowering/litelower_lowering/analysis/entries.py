@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from litelower_lowering.analysis.cautions import check_variables
 from litelower_lowering.analysis.walk import Analysis
 from litelower_lowering.ir.steps import Graph, Step
-from litelower_lowering.ir.variables import TABLES, Access, Variables
+from litelower_lowering.ir.variables import Access, Variables
 from litelower_models.graph import Model, Shape
 
 Resizes = Mapping[int, Mapping[int, Shape]]  # input shapes by subgraph, then by tensor index
@@ -58,7 +58,7 @@ def _hoist_initialisers(analysis: Analysis) -> None:
     for steps in calls.values():
         graph, state = steps[0].bodies[0], set(steps[0].state)
         firsts = (next((s for s in e.steps if state.intersection(s.state)), None) for e in entries)
-        if TABLES in state or any(first and first not in steps for first in firsts):
+        if any(first and first not in steps for first in firsts):
             continue
         analysis.initialisers.append(graph)
         _mark_initialised(graph)

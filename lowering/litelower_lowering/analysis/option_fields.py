@@ -40,6 +40,7 @@ READ = {
     "FullyConnectedOptions": f"{_ACTIVATION} weights_format keep_num_dims",
     "GatherOptions": "axis batch_dims",
     "GeluOptions": "approximate",
+    "HashtableOptions": "table_id",
     "IfOptions": "then_subgraph_index else_subgraph_index",
     "L2NormOptions": _ACTIVATION,
     "LSTMOptions": f"{_LSTM} kernel_type",
@@ -79,6 +80,7 @@ READ = {
 
 _AS_XNNPACK = "XNNPACK, whose dynamic-range arithmetic the definitions follow, never reads it"
 _BY_TENSORS = "LiteRT's kernel goes by the tensors' types"
+_BY_IMPORT = "a table has the types of what is imported into it"
 _BY_DECOMPOSITION = "a composite means what its decomposition computes"
 
 # What has no effect on a node's result, and why.
@@ -89,6 +91,8 @@ INERT = {
     ("DepthwiseConv2DOptions", "depth_multiplier"): "LiteRT's kernel takes it from the shapes",
     ("FullyConnectedOptions", "asymmetric_quantize_inputs"): _AS_XNNPACK,
     ("FullyConnectedOptions", "quantized_bias_type"): "it sizes the sums, and ours are exact",
+    ("HashtableOptions", "key_dtype"): _BY_IMPORT,
+    ("HashtableOptions", "value_dtype"): _BY_IMPORT,
     ("SparseToDenseOptions", "validate_indices"): "LiteRT's kernel never reads it",
     ("StableHLOCompositeOptions", "composite_attributes"): _BY_DECOMPOSITION,
     ("StableHLOCompositeOptions", "composite_attributes_format"): _BY_DECOMPOSITION,

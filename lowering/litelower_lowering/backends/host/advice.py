@@ -48,6 +48,10 @@ _FLEX_CURES = {
     r"IsNan": "write it as tf.not_equal(x, x)",
     r"Assert|Print(V2)?|CheckNumerics": "remove that check or print from the model",
 }
+_HOMES = {
+    "Signal": "TFLite Micro, whose signal library has it",
+    "MTKEXT_": "MediaTek's NeuroPilot runtime",
+}
 _BUILTIN_NAMES = {"REALDIV": "DIV", "SIGMOID": "LOGISTIC", "CONCAT": "CONCATENATION"}
 
 
@@ -76,7 +80,8 @@ def fix_for(step: Step) -> str | None:
         )
     define = _DEFINE.format(op=step.name)
     if not step.name.startswith("Flex"):
-        return f"{define}, or run the model with the library that it was made for"
+        homes = (home for prefix, home in _HOMES.items() if step.name.startswith(prefix))
+        return f"{define}, or run the model with {next(homes, 'the library that it was made for')}"
     cure = _flex_cure(step)
     # A definition takes and gives arrays, which lists and resources are not.
     is_opaque = any(v.type in ("variant", "resource") for v in (*step.operands, *step.outputs))
