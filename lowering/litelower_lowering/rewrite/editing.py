@@ -15,6 +15,7 @@ from litelower_models.diagnostics import brackets
 from litelower_models.format import storage
 from litelower_models.graph import ABSENT, Model, Node, Shape, Subgraph, Tensor
 
+Place = tuple[int, int]  # a subgraph and a node in it
 ChangeKind = Literal["shape", "rebatch", "fold", "repair", "rewrite", "remove", "metadata"]
 
 
@@ -53,6 +54,7 @@ class Editor:
         self.graph, self.subgraph, self._changes = graph, model.subgraphs[graph.index], changes
         self.producers = Producers(model, graph.index)
         self.writers = {value: step for step in graph.steps for value in step.outputs}
+        self.origins: dict[Node, Place] = {}  # of the nodes that it wrote
         self._replacements: dict[Step, list[Node]] = {}
         self._added: dict[Value, int] = {}
         self._folded: dict[int, Value] = {}
@@ -65,8 +67,17 @@ class Editor:
         is_given = value in self.writers or value in self.graph.inputs
         return value.index in self._folded or (value.is_constant and not is_given)
 
-    def replace(self, step: Step, specs: Sequence[Spec], kind: ChangeKind, message: str) -> None:
-        self._replacements[step] = [self._node(spec, step) for spec in specs]
+    def replace(
+        self,
+        step: Step,
+        specs: Sequence[Spec],
+        kind: ChangeKind,
+        message: str,
+        *,
+        keeps_version: bool = True,
+    ) -> None:
+        """Without `keeps_version`, a node of the step's own operator may get a lower one."""
+        self._replacements[step] = [self._node(spec, step, keeps_version) for spec in specs]
         self._changes.append(change_at(step, kind, message))
 
     def fold(self, step: Step) -> None:
@@ -98,10 +109,17 @@ class Editor:
             nodes = self._replacements.get(step, [subgraph.nodes[step.index]])
             written = {value.index for value in step.outputs}
             is_pure = step.definition is not None and not step.state and not step.bodies
-            if nodes and is_pure and written & was_read and not written & is_read:
-                self._changes.append(change_at(step, "remove", "no longer needed"))
-                continue
+            if is_pure and written & was_read:
+                needed = []
+                for node in reversed(nodes):  # a later step may read what lies between them
+                    if is_read.intersection(node.outputs):
+                        needed.append(node)
+                        is_read.update(node.inputs)
+                if nodes and not needed:
+                    self._changes.append(change_at(step, "remove", "no longer needed"))
+                nodes = needed[::-1]
             kept += reversed(nodes)
+            self.origins.update(dict.fromkeys(nodes, (step.subgraph, step.index)))
             is_read.update(index for node in nodes for index in node.inputs)
         subgraph.nodes = kept[::-1]
         for index in is_read & self._folded.keys():
@@ -111,7 +129,7 @@ class Editor:
             if (tensor := subgraph.tensors[index]).data is not None:
                 subgraph.tensors[index] = Tensor(tensor.name, tensor.type, (0,), has_rank=True)
 
-    def _node(self, spec: Spec, origin: Step) -> Node:
+    def _node(self, spec: Spec, origin: Step, keeps_version: bool) -> Node:
         def index(value: Value | None) -> int:
             if value is None or value.index != ABSENT:
                 return ABSENT if value is None else value.index
@@ -122,7 +140,8 @@ class Editor:
         inputs, outputs = tuple(map(index, spec.inputs)), tuple(map(index, spec.outputs))
         node = Node(spec.op, inputs, outputs, spec.options, debug_index=origin.node.debug_index)
         if spec.op == origin.name:
-            node.version, node.intermediates = origin.node.version, origin.node.intermediates
+            node.version = origin.node.version if keeps_version else 1
+            node.intermediates = origin.node.intermediates
             if len(inputs) == len(origin.node.inputs):
                 node.mutating_inputs = origin.node.mutating_inputs
         node.version = max(node.version, needed_version(node, self.subgraph.tensors))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from litelower_lowering.analysis.export import Spec, indices, new_value, reshape
+from litelower_lowering.analysis.export import Spec, canonical, indices, new_value, reshape
 from litelower_lowering.backends.xnnpack.rewrites import rewrite
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
@@ -16,6 +17,7 @@ from litelower_lowering.ops.slicing import Slice
 from litelower_lowering.rewrite.editing import Editor
 from litelower_lowering.rewrite.repairs import reshape_to
 from litelower_lowering.rewrite.sizing import ShapeInvariants
+from litelower_lowering.targets.gpu.operators import BINARY
 from litelower_lowering.targets.xnnpack.hazards import hazard
 from litelower_lowering.targets.xnnpack.rules import MOST_CONCATENATED, declined
 from litelower_models.format.schema import make_options
@@ -23,6 +25,8 @@ from litelower_models.graph import Shape
 
 _SMALL_BYTES = 2**12
 _HIGHEST_PRELU_RANK = 4
+_HIGHEST_BROADCAST_RANK = 4  # that every kernel has
+_BROADCASTING = frozenset(BINARY) - {"ADD_N", "ATAN2", "STABLEHLO_SHIFT_LEFT"}
 
 
 def fold(editor: Editor, step: Step, known: ShapeInvariants) -> None:
@@ -74,6 +78,49 @@ def select_as_prelu(editor: Editor, step: Step, known: ShapeInvariants) -> None:
         editor.replace(step, [Spec("PRELU", (data, slope), step.outputs)], "rewrite", message)
 
 
+def gather_as_reshape(editor: Editor, step: Step, known: ShapeInvariants) -> None:
+    """Constant indices that pick every element in order, as exporters from PyTorch write them."""
+    if step.name not in ("GATHER", "GATHER_ND") or step.verdict != "ready":
+        return
+    data, positions = step.operands
+    if not known.is_fixed(positions) or not known.is_settled(step) or data.type == "string":
+        return
+    if not data.size or data.size != step.output.size:
+        return
+    if step.name == "GATHER_ND":
+        every = np.argwhere(np.ones(data.shape[: positions.shape[-1]], bool))
+    else:
+        every = np.arange(data.shape[step.options["axis"]])
+    if np.array_equal(every.ravel(), positions.array.ravel()):
+        message = "became RESHAPE, as it picks every element in order"
+        editor.replace(step, [reshape(data, step.output)], "rewrite", message)
+
+
+def drop_broadcast(editor: Editor, step: Step, known: ShapeInvariants) -> None:
+    """Arithmetic broadcasts by itself, so it can read past a BROADCAST_TO."""
+    if step.name not in _BROADCASTING or step.verdict != "ready" or not known.is_settled(step):
+        return
+    if step.output.rank > _HIGHEST_BROADCAST_RANK:
+        return
+    operands, skipped = list(step.operands), []
+    for position, value in enumerate(step.operands):
+        writer = editor.writers.get(value)
+        if writer is None or writer.name != "BROADCAST_TO" or editor.is_stored(value):
+            continue
+        source, other = writer.input(), operands[1 - position]
+        is_enough = np.broadcast_shapes(source.shape, other.shape) == step.output.shape
+        # A computed scalar, or the same tensor twice, would cost the node its place on the GPU.
+        is_plain = source is not other and (source.rank or source.is_constant)
+        if is_enough and is_plain and known.is_settled(writer):
+            operands[position] = source
+            skipped.append(writer.index)
+    if skipped:
+        message = (
+            f"broadcasts by itself, without node {' and '.join(map(str, skipped))} BROADCAST_TO"
+        )
+        editor.replace(step, [replace(canonical(step), inputs=tuple(operands))], "rewrite", message)
+
+
 def rewrite_for_xnnpack(editor: Editor, step: Step, known: ShapeInvariants) -> None:
     """Only where XNNPACK leaves the node as it stands, and takes all that replaces it."""
     node = step.node
@@ -103,9 +150,14 @@ def _restatements(step: Step, known: ShapeInvariants) -> list[list[Spec]]:
     if known.is_settled(step):
         longer = _LONGER_FORMS.get(type(step.op))
         return [rewrite(step), longer(step) if longer else []]
+    return [open_reshape(step, known)]
+
+
+def open_reshape(step: Step, known: ShapeInvariants) -> list[Spec]:
+    """SQUEEZE or EXPAND_DIMS of a tensor with one open dimension, which RESHAPE can solve."""
     target = known.shape(step.output) if step.name in ("SQUEEZE", "EXPAND_DIMS") else None
     if target and target.count(-1) == 1 and all(map(known.is_fixed, step.operands[1:])):
-        return [[reshape_to(step.input(), target, step.output)]]
+        return [reshape_to(step.input(), target, step.output)]
     return []
 
 

@@ -6,21 +6,39 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from litelower_lowering.ir.steps import Step
-from litelower_lowering.rewrite.editing import Editor
-from litelower_lowering.rewrite.patterns import fold, rewrite_for_xnnpack, select_as_prelu
+from litelower_lowering.rewrite.editing import Change, Editor
+from litelower_lowering.rewrite.gpu import GpuRewriter
+from litelower_lowering.rewrite.patterns import (
+    drop_broadcast,
+    fold,
+    gather_as_reshape,
+    rewrite_for_xnnpack,
+    select_as_prelu,
+)
 from litelower_lowering.rewrite.repairs import avoid_hazard, repair_product, repair_reshape
 from litelower_lowering.rewrite.sizing import ShapeInvariants
 from litelower_lowering.targets.base import Target
+from litelower_models.graph import Model
 
 # May replace the step. Each step meets the rules in order, until one does.
 Rule = Callable[[Editor, Step, ShapeInvariants], None]
 
-_COMMON = (fold, select_as_prelu, repair_reshape, repair_product)
+# These are applied whatever they cost, as stock LiteRT fails or is wrong without them.
+REPAIRS: Sequence[Rule] = (repair_reshape, repair_product)
+_COMMON = (fold, select_as_prelu, *REPAIRS, gather_as_reshape, drop_broadcast)
 
 
 def rules_for(target: Target[Any]) -> Sequence[Rule]:
+    """For one pass over one model."""
     match target.family:
         case "xnnpack":
             return (*_COMMON, avoid_hazard, rewrite_for_xnnpack)
+        case "gpu":
+            # Its forms come before the repairs, as they also bring tensors within its ranks.
+            return fold, drop_broadcast, GpuRewriter(), *REPAIRS, gather_as_reshape
         case _:
             return _COMMON
+
+
+def finish_for(target: Target[Any], model: Model, changes: list[Change]) -> None:
+    """Edit the whole model in place, after the rules."""

@@ -22,6 +22,7 @@ class StockFinding:
     constraint: str = ""  # its name on the target's page of the docs
     fix: str | None = None
     behind: int | None = None  # for a stranded node, the refused node that holds it back
+    needs_input_shape: bool = False  # `convert` cures it only with `--input-shape`
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class StockReport:
     converted_left_out: int | None = None
     target: str = "xnnpack"
     loads: bool = True  # whether the runtime gets as far as running the model
+    # After `convert --input-shape`, for a model with open dimensions where that cures more.
+    sized_left_out: int | None = None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from litelower_lowering.targets.gpu.operators import BINARY
 CONSTRAINTS = Constraints[Spec]()
 
 _CRASHES = "the GPU delegate claims the node and then crashes"
+_DATA = {"CUMSUM": [0], "DYNAMIC_UPDATE_SLICE": [0, 1], "PRELU": [0], "SPLIT": [1], "UNPACK": [0]}
 _BROKEN_COMPOSITES = ("odml.group_norm", "odml.rms_norm", "odml.scaled_dot_product_attention")
 
 
@@ -21,7 +22,7 @@ def _composite(node: Spec) -> Iterator[str]:
         yield f"{_CRASHES} on the composite {node.option('name')}"
 
 
-@CONSTRAINTS.rule(*BINARY, "PADV2", effect="fails", fix="use float or int32 arithmetic")
+@CONSTRAINTS.rule(*BINARY, "PACK", "PADV2", effect="fails", fix="use float or int32 arithmetic")
 def _readable_constant(node: Spec) -> Iterator[str]:
     """A constant operand is float, quantized to 8 bits, int32 or bool. A padding value is float or
     quantized."""
@@ -29,6 +30,14 @@ def _readable_constant(node: Spec) -> Iterator[str]:
     for value in node.operands[2:] if node.op == "PADV2" else node.operands:
         is_quantized = value.quant is not None and value.type in ("int4", "int8", "uint8")
         if value.is_constant and value.type not in plain and not is_quantized:
+            yield f"{_CRASHES} on the constant {value}"
+
+
+@CONSTRAINTS.rule(*_DATA, effect="fails", fix="try `litelower convert --target gpu`")
+def _computed_data(node: Spec) -> Iterator[str]:
+    """The data that it works on is not a constant."""
+    for value in map(node.input, _DATA[node.op]):
+        if value.is_constant:
             yield f"{_CRASHES} on the constant {value}"
 
 

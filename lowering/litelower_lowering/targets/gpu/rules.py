@@ -136,8 +136,10 @@ def _computed_input(node: Offer) -> Iterator[str]:
     "TOPK_V2", "TRANSPOSE", fix="fix the input shapes, with `litelower convert --target gpu`",
 )  # fmt: skip
 def _constant_settings(node: Offer) -> Iterator[str]:
-    """The first input is computed, and the others are constants."""
-    yield from _computed(node)
+    """All inputs but the first are constants. The first is computed, unless it is reduced or
+    padded."""
+    if node.op not in (*known.REDUCTIONS, *known.PADS):
+        yield from _computed(node)
     for value in node.operands[1:]:
         if not value.is_constant:
             yield f"the GPU needs the settings of {node.op} constant, but {value} is computed"
@@ -145,24 +147,29 @@ def _constant_settings(node: Offer) -> Iterator[str]:
 
 @_rule(*known.BINARY, fix=_CONVERT)
 def _binary(node: Offer) -> Iterator[str]:
-    """Two inputs, not both constant, and the same one twice only in ADD and MUL. A scalar meets
+    """Two inputs, and the same one twice only in ADD and MUL. A scalar meets
     only a constant or another scalar. A constant of one element is float, 8-bit or int32."""
     if len(node.operands) != 2:
         yield f"the GPU takes {node.op} of 2 inputs, not {len(node.operands)}"
     left, right = node.operands
-    if not node.computed:
-        yield f"the GPU takes no {node.op} of two constants"
     if left is right and node.op not in ("ADD", "ADD_N", "MUL"):
         yield f"the GPU takes no {node.op} of a tensor with itself"
     if len(node.computed) == 2:
         if left.rank != right.rank and not min(left.rank, right.rank):
             yield f"the GPU cannot broadcast a computed scalar in {node.op}"
         return
-    constant = left if left.is_constant else right
-    yield from _stored(constant, "operand")
-    is_real = constant.type in _FLOAT or (constant.type in _WEIGHTS and constant.quant is not None)
-    if constant.size == 1 and not is_real and constant.type != "int32":
-        yield f"the GPU takes no single {constant.type} constant in {node.op}"
+    for constant in (value for value in node.operands if value.is_constant):
+        yield from _stored(constant, "operand")
+        is_real = constant.type in _FLOAT or (constant.type in _WEIGHTS and constant.quant)
+        if node.computed and constant.size == 1 and not is_real and constant.type != "int32":
+            yield f"the GPU takes no single {constant.type} constant in {node.op}"
+
+
+@_rule("CONCATENATION")
+def _concatenated_constant(node: Offer) -> Iterator[str]:
+    """A constant input is float, 8-bit, int32 or bool."""
+    for value in (value for value in node.operands if value.is_constant):
+        yield from _stored(value, "constant input", *_FLOAT, "int8", "uint8", "int32", "bool")
 
 
 @_rule(*known.REDUCTIONS, "REVERSE_V2", "ARG_MAX")

@@ -1,0 +1,215 @@
+"""Restate the nodes that compute, with the same arithmetic on the same elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from litelower_lowering.analysis.export import canonical, indices
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.checks import with_size
+from litelower_lowering.ops.reduction import Reduce
+from litelower_lowering.rewrite.gpu.draft import Draft, Inexact, around, merged, runs
+from litelower_lowering.rewrite.gpu.moves import form, permute, result_like, spread
+from litelower_lowering.targets.gpu import operators as known
+from litelower_lowering.targets.gpu.rules import HIGHEST_RANK
+from litelower_models.format.schema import make_options
+from litelower_models.graph import Options, Shape
+
+
+def _options(step: Step, **changed: object) -> Options | None:
+    options = canonical(step).options
+    return options and Options(options.table, options.fields | changed)
+
+
+def _in_step(draft: Draft, values: Sequence[Value], whole: Shape) -> tuple[list[Value], Shape]:
+    """Values that broadcast to `whole`, all at one rank that the GPU has, and `whole` at it."""
+    shapes = [(1,) * (len(whole) - value.rank) + value.shape for value in values]
+    if len(whole) > HIGHEST_RANK:
+        groups = runs(
+            whole, [tuple(size == 1 for size in sizes) for sizes in zip(*shapes, strict=True)]
+        )
+        if len(groups) > HIGHEST_RANK:  # they alternate too often, so one is spelled out
+            values = [v if v.size == 1 else spread(draft, v, whole) for v in values]
+            return _in_step(draft, values, whole)
+        shapes, whole = [merged(shape, groups) for shape in shapes], merged(whole, groups)
+    return [
+        draft.view(value, () if value.size == 1 and draft.is_stored(value) else shape)
+        for value, shape in zip(values, shapes, strict=True)
+    ], whole
+
+
+@form(*known.UNARY, *known.RELUS, *known.BINARY, "CAST", "DEQUANTIZE", "HARD_SWISH", "QUANTIZE")
+def _elementwise(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
+    like = result_like(step)
+    if step.name == "CAST" and operands[0].type == like.type:
+        return operands
+    values, shape = _in_step(draft, operands, step.output.shape)
+    if len(values) == 2 and values[0] is values[1] and step.name not in ("ADD", "MUL"):
+        raise Inexact
+    options = None if step.name == "CAST" else _options(step)
+    return [draft.node(step.name, values, shape, like, options)]
+
+
+@form("ADD_N")
+def _sum_of_several(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
+    values, shape = _in_step(draft, operands, step.output.shape)
+    if step.output.quant:
+        raise Inexact
+    options = make_options("AddOptions")
+    return [reduce(lambda a, b: draft.node("ADD", (a, b), shape, a, options), values)]
+
+
+@form("SELECT", "SELECT_V2")
+def _select(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
+    (condition, *choices), whole = operands, step.output.shape
+    if step.name == "SELECT" and condition.rank == 1:  # it chooses whole rows
+        condition = draft.declared(condition, condition.shape + (1,) * (len(whole) - 1))
+    choices = [
+        v if v.size == 1 and draft.is_stored(v) else spread(draft, v, whole) for v in choices
+    ]
+    values, shape = _in_step(draft, [condition, *choices], whole)
+    return [draft.node("SELECT_V2", values, shape, result_like(step))]
+
+
+@form("PRELU")
+def _prelu(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
+    data, slope = operands
+    if not draft.is_stored(slope) or data.shape != step.output.shape:
+        raise Inexact
+    slopes = slope.array.reshape((1,) * (data.rank - slope.rank) + slope.shape)
+    first = next((axis for axis, size in enumerate(slopes.shape) if size > 1), data.rank - 1)
+    row = np.broadcast_to(slopes.reshape(slopes.shape[first:]), data.shape[first:]).ravel()
+    rows = draft.view(data, (1, 1, data.size // row.size, row.size))
+    return [draft.node("PRELU", (rows, draft.constant(row, slope)), rows.shape, step.output)]
+
+
+@form(*known.REDUCTIONS)
+def _reduction(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
+    op, data = step.op, operands[0]
+    if not isinstance(op, Reduce) or op.requantizes:  # LiteRT's rounding depends on the axes
+        raise Inexact
+    groups = runs(data.shape, [axis in op.axes for axis in range(data.rank)])
+    if len(groups) > HIGHEST_RANK:
+        order = [*(axis for axis in range(data.rank) if axis not in op.axes), *op.axes]
+        data, axes = (
+            draft.view(permute(draft, data, order), (1, 1, step.output.size, op.count)),
+            [3],
+        )
+    else:
+        data, first = draft.view(data, merged(data.shape, groups)), HIGHEST_RANK - len(groups)
+        axes = [at for at, group in enumerate(groups, first) if group[0] in op.axes]
+    shape = [1 if axis in axes else size for axis, size in enumerate(data.shape)]
+    options, inputs = make_options("ReducerOptions", keep_dims=True), (data, indices(axes))
+    return [draft.node(step.name, inputs, shape, result_like(step), options) if axes else data]
+
+
+@form("ARG_MAX", "ARG_MIN")
+def _extreme(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
+    data = operands[0]
+    axis = step.input(1).ints()[0] % data.rank
+    if data.rank > HIGHEST_RANK:
+        data, axis = draft.view(data, around(data.shape, axis)), 2
+    if step.name == "ARG_MIN":
+        if data.type != "float32":
+            raise Inexact
+        data = draft.node("NEG", [data], data.shape, data)
+    options = make_options("ArgMaxOptions", output_type="INT32")
+    shape, like = with_size(data.shape, axis), result_like(step)
+    return [draft.node("ARG_MAX", (data, indices([axis])), shape, like, options)]
+
+
+@form("CUMSUM")
+def _cumulative_sum(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
+    if not draft.is_stored(step.input(1)):
+        raise Inexact
+    data = draft.view(
+        operands[0], around(operands[0].shape, step.input(1).ints()[0] % operands[0].rank)
+    )
+    return [draft.node("CUMSUM", (data, indices(2)), data.shape, data, _options(step))]
+
+
+def _rows(draft: Draft, data: Value, length: int) -> Value:
+    return draft.view(data, (1, 1, data.size // length, length))
+
+
+@form("SOFTMAX")
+def _softmax(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
+    data, beta = _rows(draft, operands[0], operands[0].shape[-1]), step.options["beta"]
+    if beta != 1:
+        if data.type != "float32" or beta <= 0:
+            raise Inexact
+        inputs = (data, draft.constant(beta, data))
+        data = draft.node("MUL", inputs, data.shape, data, make_options("MulOptions"))
+    return [draft.node("SOFTMAX", [data], data.shape, step.output, _options(step, beta=1.0))]
+
+
+@form("LOG_SOFTMAX")
+def _log_softmax(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
+    """The steps of LiteRT's own kernel."""
+    data = _rows(draft, operands[0], operands[0].shape[-1])
+    if data.type != "float32":
+        raise Inexact
+    column, last = (*data.shape[:3], 1), indices([3])
+    kept, plain = make_options("ReducerOptions", keep_dims=True), make_options("SubOptions")
+    highest = draft.node("REDUCE_MAX", (data, last), column, data, kept)
+    lowered = draft.node("SUB", (data, highest), data.shape, data, plain)
+    powers = draft.node("EXP", [lowered], data.shape, data)
+    total = draft.node("LOG", [draft.node("SUM", (powers, last), column, data, kept)], column, data)
+    return [draft.node("SUB", (lowered, total), data.shape, data, plain)]
+
+
+@form("FULLY_CONNECTED")
+def _dense(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
+    units, depth = operands[1].shape
+    data = _rows(draft, operands[0], depth)
+    inputs, options = (data, *step.inputs[1:]), _options(step, keep_num_dims=True)
+    return [draft.node(step.name, inputs, (*data.shape[:3], units), step.output, options)]
+
+
+@form("DEPTHWISE_CONV_2D")
+def _depthwise(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
+    """LiteRT's own kernels take the multiplier from the shapes."""
+    options = _options(step, depth_multiplier=step.output.shape[3] // operands[0].shape[3])
+    return [draft.node(step.name, canonical(step).inputs, step.output.shape, step.output, options)]
+
+
+@form("BATCH_MATMUL")
+def _matrix_product(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
+    """A constant left operand goes to the right: the product is that of the transposes, swapped."""
+    batch, swaps = step.output.shape[:-2], draft.is_stored(operands[0])
+    is_hybrid = operands[0].type != operands[1].type  # it quantizes each stored row of its input
+    if (swaps and any(v.type != "float32" for v in operands)) or (
+        is_hybrid and step.options["adj_x"]
+    ):
+        raise Inexact
+    flips = [bool(step.options[field]) != swaps for field in ("adj_x", "adj_y")]
+    count, sides = math.prod(batch), []
+    for position, (value, is_flipped) in enumerate(zip(operands, flips, strict=True)):
+        is_shared = (
+            position != swaps
+            and draft.is_stored(value)
+            and value.size == math.prod(value.shape[-2:])
+        )
+        if is_shared:
+            value = draft.view(value, value.shape[-2:])
+        else:
+            value = draft.view(
+                spread(draft, value, batch + value.shape[-2:]), (1, count, *value.shape[-2:])
+            )
+        if is_flipped and draft.is_stored(value):
+            value = draft.constant(value.array.swapaxes(-1, -2), value)
+        elif is_flipped:
+            value = permute(draft, value, (0, 1, 3, 2))
+        sides.append(value)
+    left, right = sides[::-1] if swaps else sides
+    shape, options = (
+        (1, count, left.shape[-2], right.shape[-1]),
+        _options(step, adj_x=False, adj_y=False),
+    )
+    product = draft.node(step.name, (left, right), shape, step.output, options)
+    return [permute(draft, product, (0, 1, 3, 2)) if swaps else product]
