@@ -10,6 +10,7 @@ from litelower.planning.report import Report as Report
 from litelower.planning.report import inspect as inspect
 from litelower.plugin import Delegate as Delegate
 from litelower.render.dot import to_dot as to_dot
+from litelower.render.drawing import draw as draw
 from litelower.render.html import to_html as to_html
 from litelower.runtime.random_inputs import random_inputs as random_inputs
 from litelower.tools.bench import bench as bench
@@ -17,6 +18,7 @@ from litelower.tools.bench.profiling import profile as profile
 from litelower.tools.compare import compare as compare
 from litelower.tools.compile import compile as compile
 from litelower.tools.convert import convert as convert
+from litelower.tools.evaluate import evaluate as evaluate
 from litelower.tools.generate import LanguageModel as LanguageModel
 from litelower.tools.generate import generate as generate
 from litelower.tools.install import install as install

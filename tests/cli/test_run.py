@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 
-from litelower import Builder
+from litelower import Builder, Preprocessing
 from litelower.tools import run_files as running
 from litelower_models import sample
 from support import corpus
@@ -89,12 +90,37 @@ def test_one_unreadable_file_does_not_stop_a_folder(demo):
     assert len(np.load("all.npz")) == 2
 
 
-def test_only_many_files_get_the_default_back_ends(demo):
-    np.save("x.npy", np.zeros((1, 7, 5, 1)))
-    few, many = (running.run_files("digits.tflite", ["x.npy"] * count) for count in (1, 1000))
-    assert "jit" not in few.model.report.backends
-    assert "jit" in many.model.report.backends
-    assert running.run_files("digits.tflite", backends=["jit"]).model.report.backends == ("jit",)
+def product_model(rows, size):
+    """A waveform of `rows` times 256 samples, through a dense layer of `size` outputs."""
+    b, product = Builder(), [rows, size]
+    b.node(
+        "RESHAPE", [b.input([rows * 256]), b.constant([rows, 256])], [x := b.tensor([rows, 256])]
+    )
+    weights = b.constant(np.ones((size, 256), np.float32))
+    b.node("FULLY_CONNECTED", [x, weights, None], [b.output(product)], "FullyConnectedOptions")
+    return b.build()
+
+
+def compiles(model, files, **settings):
+    return "jit" in running.run_files(model, files, **settings).model.report.backends
+
+
+def test_jit_is_used_where_the_work_repays_it(demo):
+    light, heavy = product_model(1, 8), product_model(4096, 4096)
+    np.save("x.npy", np.zeros(1))
+    assert not compiles(light, ["x.npy"] * 1000)
+    assert not compiles(heavy, ["x.npy"])
+    assert compiles(heavy, ["x.npy"] * 20)
+    assert not compiles(heavy, ["x.npy"])  # though its kernels are in the cache now
+    assert compiles(light, ["x.npy"], backends=["jit"])
+
+
+def test_each_window_of_a_sound_counts_as_work(demo):
+    model, rate = product_model(64, 4096), Preprocessing(sample_rate=64 * 256)
+    for seconds in (1, 600):
+        soundfile.write(f"{seconds}.wav", np.zeros(100 * seconds), 100)
+    assert not compiles(model, ["1.wav"], preprocessing=rate)
+    assert compiles(model, ["600.wav"], preprocessing=rate)
 
 
 def test_each_file_starts_from_the_initial_state(demo):

@@ -22,6 +22,7 @@ COMMANDS = (
     "inspect",
     "run",
     "generate",
+    "evaluate",
     "exec",
     "ops",
     "explain",

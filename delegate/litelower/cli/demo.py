@@ -24,14 +24,14 @@ def demo(
     from litelower.planning.report import inspect
     from litelower.render.terminal import diagnostic_text, indented, table
     from litelower.render.text import to_text
-    from litelower.tools.run_files import backends_for
+    from litelower.tools.workload import WITHOUT_JIT
     from litelower_models import sample
     from litelower_models.diagnostics import ModelError
 
     def step(title: str) -> None:
         show(Text(title, "bold reverse"), "")
 
-    model, backends = sample.digit_model(), backends_for(calls=1)
+    model, backends = sample.digit_model(), WITHOUT_JIT
     step("1. Inspect a model that reads digits. Its Reshape has corrupted options.")
     show(to_text(inspect(model, backends), "digits.tflite"), "")
 

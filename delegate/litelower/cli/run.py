@@ -8,12 +8,26 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from litelower.cli import options
-from litelower.cli.errors import FAILED, UNUSABLE, fail
+from litelower.cli.errors import FAILED, UNUSABLE
 
 if TYPE_CHECKING:
     from litelower.tools.run_files import FileResult, FileRun
 
 FORMAT_VERSION = 1
+
+LabelsOption = Annotated[
+    Path | None,
+    typer.Option("--labels", metavar="FILE", help="Class names, in place of the model's own."),
+]
+LabelOffsetOption = Annotated[
+    int | None,
+    typer.Option(
+        "--label-offset", metavar="N", help="Add N to each label's number to get its class."
+    ),
+]
+SignatureOption = Annotated[
+    str | None, typer.Option("--signature", metavar="KEY", help="Call this signature.")
+]
 
 
 def run(
@@ -26,30 +40,28 @@ def run(
         ),
     ] = None,
     output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Save the outputs as .npy or .npz."),
-    ] = None,
-    labels: Annotated[
-        Path | None,
-        typer.Option("--labels", metavar="FILE", help="Class names, in place of the model's own."),
-    ] = None,
-    label_offset: Annotated[
-        int | None,
+        str | None,
         typer.Option(
-            "--label-offset", metavar="N", help="Add N to each label's number to get its class."
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="Save the outputs as .npy or .npz, or draw them in a .png or .jpg, or a folder.",
         ),
     ] = None,
+    labels: LabelsOption = None,
+    label_offset: LabelOffsetOption = None,
     top: Annotated[
         int | None,
         typer.Option("--top", min=1, metavar="K", help="Show the K best classes.  [default: 5]"),
     ] = None,
+    min_score: Annotated[
+        float, typer.Option("--min-score", metavar="X", help="Draw the boxes that score X or more.")
+    ] = 0.5,
     mean: options.MeanOption = None,
     std: options.StdOption = None,
     bgr: options.BgrOption = False,
     sample_rate: options.SampleRateOption = None,
-    signature: Annotated[
-        str | None, typer.Option("--signature", metavar="KEY", help="Call this signature.")
-    ] = None,
+    signature: SignatureOption = None,
     seed: options.SeedOption = 0,
     backends: options.BackendsOption = None,
     input_shape: options.InputShapeOption = None,
@@ -68,8 +80,12 @@ def run(
     from litelower.tools.run_files import run_files
     from litelower_models.diagnostics import ModelError
 
-    if output and output.suffix.lower() not in (".npy", ".npz"):
-        fail(f"the output {output} must end in .npy or .npz")
+    archive = Path(output) if output and output.lower().endswith((".npy", ".npz")) else None
+    gallery = None
+    if output and not archive:
+        from litelower.render.drawing.gallery import Gallery
+
+        gallery = Gallery(output)
     with delegation_log(verbose):
         job = run_files(
             model,
@@ -87,6 +103,9 @@ def run(
         )
     for kind, description in job.preprocessing.items():
         remark(f"{kind}s: {description}")
+    others = [model, *filter(None, [labels])]
+    if gallery:
+        gallery.prepare(job, others)
     is_ranked = bool(top or job.preprocessing or any(job.ranker.labels.values()))
     kept, entries, status = [], [], 0
     with progress("running", is_wanted=len(job) > 1) as update:
@@ -96,8 +115,10 @@ def run(
                     f"{result.source}: {getattr(result.error, 'strerror', None) or result.error}"
                 )
                 status = max(status, FAILED if isinstance(result.error, ModelError) else UNUSABLE)
-            elif output:
+            elif archive:
                 kept.append(result)
+            elif gallery:
+                gallery.add(result, min_score, top)
             if format is options.Format.json:
                 entries.append(result_data(result, job.model.outputs))
             elif not result.error:
@@ -112,8 +133,9 @@ def run(
                 "results": entries,
             }
         )
-    if output and kept:
-        _save(output, job, kept, [model, *filter(None, [labels])])
+    if archive and kept:
+        _save(archive, job, kept, others)
+    if kept or (gallery and gallery.written):
         remark(f"wrote {output}")
     raise typer.Exit(status)
 

@@ -15,6 +15,8 @@ from litelower_models.diagnostics import brackets, printable
 log = logging.getLogger("litelower")
 log.addHandler(logging.NullHandler())
 
+_MOST_TENSORS = 4
+
 
 def log_late_refusals(refusals: Mapping[Step, Refusal]) -> None:
     for step, refusal in refusals.items():
@@ -30,6 +32,10 @@ def log_plan(plan: Plan) -> None:
     counts = Counter(node.backend or node.status for node in report.nodes)
     shares = ", ".join(f"{count} {where}" for where, count in counts.most_common())
     log.info("%d nodes (%s) in %d partitions", len(report.nodes), shares, len(report.partitions))
+    for side, values in (("input", plan.entries[0].inputs), ("output", plan.entries[0].outputs)):
+        for value in values[:_MOST_TENSORS]:  # they tell a program's models and sizes apart
+            name = printable(value.tensor.name)
+            log.info('%s "%s": %s %s', side, name, value.type, brackets(value.shape))
     for position, partition in enumerate(report.partitions):
         log.info(
             "partition %d on %s: %d nodes of subgraph %d, %s",

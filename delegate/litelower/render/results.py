@@ -15,6 +15,7 @@ from litelower.render.terminal import indented, table
 from litelower.render.words import shortened
 from litelower.tools.media.encoding import to_real
 from litelower.tools.media.ranking import Prediction
+from litelower.tools.media.timelines import Timeline
 from litelower.tools.run_files import FileResult
 from litelower_lowering.ir.values import Value
 from litelower_models.diagnostics import brackets, printable
@@ -32,16 +33,51 @@ def result_text(
     predictions = result.predictions if ranked else ()
     best = {name: list(group) for name, group in groupby(predictions, lambda p: p.output)}
     has_boxes = any(prediction.box for prediction in predictions)
+    mask = result.mask if ranked else None
+    if (timeline := result.timeline) and len(timeline.scores) > 1:
+        yield indented(_stretches(timeline))
+        yield indented(Text("over the whole sound", "dim"))
     for name, array in result.outputs.items():
         if name in best:
             if len(result.outputs) > 1 and not has_boxes:
                 yield indented(Text(shortened(name, 60), "dim"))
             yield indented(_ranking(best[name]))
+        elif mask and mask.output == name:
+            rows = (
+                [Text(f"{each.share:.1%}"), *_class_cells(each.index, each.label, not place)]
+                for place, each in enumerate(mask.shares)
+            )
+            yield indented(table([">share", "", ""], rows))
         elif not has_boxes:
             kind = f"  {outputs[name].type} {brackets(array.shape)}"
             kind += ", shown dequantized" if outputs[name].quant else ""
             yield indented(Text.assemble(shortened(name, 60), (kind, "dim")))
             yield indented(indented(Text(_numbers(to_real(array, outputs[name])))))
+
+
+def clock(seconds: float, decimals: int = 1) -> str:
+    """As in 0:07.5 or 1:02:07.5."""
+    minutes, rest = divmod(round(seconds, decimals), 60)
+    start = f"{minutes:.0f}" if minutes < 60 else f"{minutes // 60:.0f}:{minutes % 60:02.0f}"
+    return f"{start}:{rest:0{2 + decimals + bool(decimals)}.{decimals}f}"
+
+
+def _stretches(timeline: Timeline) -> RenderableType:
+    decimals = 1 if timeline.times[1] >= 0.5 else 3
+    rows: Iterator[list[str | Text]] = (
+        [
+            f"{clock(each.start, decimals)} to {clock(each.end, decimals)}",
+            f"{each.score:.4f}",
+            *_class_cells(each.index, each.label, True),
+        ]
+        for each in timeline.stretches
+    )
+    return table(["", ">", "", ""], rows, show_header=False)
+
+
+def _class_cells(index: int, label: str | None, is_best: bool) -> list[Text]:
+    name = Text(printable(label or f"class {index}"), "green" * is_best)
+    return [name, Text(f"class {index}" if label else "", "dim")]
 
 
 def _ranking(predictions: Sequence[Prediction]) -> RenderableType:
@@ -92,5 +128,7 @@ def result_data(result: FileResult, outputs: Mapping[str, Value]) -> dict[str, A
         "files": list(map(str, result.files)),
         "outputs": entries,
         "predictions": list(map(asdict, result.predictions)),
+        "mask": result.mask and list(map(asdict, result.mask.shares)),
+        "timeline": result.timeline and list(map(asdict, result.timeline.stretches)),
         "error": result.error and str(result.error),
     }

@@ -5,23 +5,23 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from litelower.loading import LoadedModel, load
+from litelower.loading import LoadedModel
 from litelower.planning.plan import InputShapes
-from litelower.planning.registry import BUILT_IN, Backends
+from litelower.planning.registry import Backends
 from litelower.runtime.random_inputs import random_inputs
-from litelower.tools.media.finding import Paths, find_files
+from litelower.tools.media.finding import Kind, Paths, find_files
+from litelower.tools.media.masks import Mask
 from litelower.tools.media.ranking import Prediction, Ranker
-from litelower.tools.media.samples import Preprocessing, Samples, WeightedCalls
-from litelower_models.format.metadata import Metadata, read_metadata
+from litelower.tools.media.samples import Preprocessing, Samples, WeightedCalls, count_calls
+from litelower.tools.media.timelines import Timeline
+from litelower.tools.workload import load_for_work
 from litelower_models.format.reader import ModelSource, read_model
 from litelower_models.graph import Array
-
-# Compiling takes about as long as this many calls lose without it: both grow with the model.
-_CALLS_THAT_REPAY_COMPILING = 500
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,10 @@ class FileResult:
     outputs: Mapping[str, Array] = field(default_factory=dict)
     predictions: Sequence[Prediction] = ()
     error: OSError | ValueError | None = None
+    kind: Kind | None = None
+    detections: Sequence[Prediction] | None = None  # a detector's, all of them
+    mask: Mask | None = None
+    timeline: Timeline | None = None
 
     @property
     def source(self) -> str:
@@ -65,11 +69,28 @@ class FileRun:
                 yield FileResult(files, error=error)
 
     def _run(self, files: tuple[Path, ...], calls: WeightedCalls) -> FileResult:
-        self.model.reset()
-        results, weights = zip(*((self.model(*inputs), w) for inputs, w in calls), strict=True)
+        results, weights = run_sample(self.model, calls)
         arrays = results[0] if len(results) == 1 else map(np.stack, zip(*results, strict=True))
-        outputs = dict(zip(self.model.outputs, arrays, strict=True))
-        return FileResult(files, outputs, self.ranker.rank(results, weights, self.top))
+        ranker, kind = self.ranker, self.samples.kinds[files[0]] if files else None
+        seconds = self.samples.window_seconds
+        return FileResult(
+            files,
+            dict(zip(self.model.outputs, arrays, strict=True)),
+            ranker.rank(results, weights, self.top),
+            kind=kind,
+            detections=ranker.detections(results[0]) if ranker.detector else None,
+            mask=ranker.mask(results[0]),
+            timeline=ranker.timeline(results, weights, seconds) if kind == "sound" else None,
+        )
+
+
+def run_sample(
+    model: LoadedModel, calls: WeightedCalls
+) -> tuple[Sequence[list[Array]], Sequence[float]]:
+    """Each call's outputs and weight, from the model's initial state."""
+    model.reset()
+    results, weights = zip(*((model(*inputs), weight) for inputs, weight in calls), strict=True)
+    return results, weights
 
 
 def run_files(
@@ -91,29 +112,16 @@ def run_files(
 
     What concerns every file raises here. A file that cannot be used gets a result with an `error`.
     """
-    parsed = read_model(model)
+    parsed, settings = read_model(model), preprocessing or Preprocessing()
     found = find_files([paths] if isinstance(paths, str | os.PathLike) else paths)
     label_file = None if labels is None else Path(labels).read_bytes()
-    backends = backends_for(len(found.files)) if backends is None else backends
-    subgraph = next((s.subgraph for s in parsed.signatures if s.key == signature), 0)
-    if subgraph and input_shapes:
-        raise ValueError(f"input shapes resize only the main subgraph, not {signature!r}")
-    loaded = load(parsed, backends, input_shapes, num_threads, fallback)
-    if signature is not None:
-        loaded = loaded.signature(signature)
-    graph = loaded.executor.plan.entries[subgraph]
-    metadata = Metadata() if subgraph else read_metadata(parsed)
+    calls = partial(count_calls, found.files, settings)
+    entry = load_for_work(parsed, calls, signature, backends, input_shapes, num_threads, fallback)
+    loaded, graph, metadata = entry.model, entry.graph, entry.metadata
     return FileRun(
         model=loaded,
-        samples=Samples(found, loaded.inputs, metadata, preprocessing or Preprocessing(), graph),
+        samples=Samples(found, loaded.inputs, metadata, settings, graph, signature=entry.signature),
         ranker=Ranker(parsed, graph, list(loaded.outputs), metadata, label_file, label_offset),
         top=top,
         random_call=None if found.files else random_inputs(graph, seed),
     )
-
-
-def backends_for(calls: int) -> Sequence[str] | None:
-    """The default order, without `jit` where so few calls cannot repay its compile."""
-    if calls >= _CALLS_THAT_REPAY_COMPILING:
-        return None
-    return [name for name in BUILT_IN if name != "jit"]

@@ -15,9 +15,20 @@ from litelower_models.graph import Model
 
 # Field numbers and enum values are those of the TFLite metadata schema.
 _NORMALIZATION_OPTIONS = 1
+_BOX_PROPERTIES = 3
 _AUDIO_PROPERTIES = 4
+_BOX_KINDS = {1: "boundaries", 2: "upper_left", 3: "center"}
 _LABEL_FILE_TYPES = (2, 3)  # of an axis, and of the values
 _LARGEST_FILE_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class BoxFormat:
+    """A box's numbers are x and y of a corner or its centre, then the far corner's or its size."""
+
+    order: tuple[int, ...] = (0, 1, 2, 3)  # where each of the four stands
+    kind: str = "boundaries"
+    is_in_pixels: bool = False
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,8 @@ class TensorMetadata:
     std: tuple[float, ...] = ()
     sample_rate: int | None = None
     label_file: str | None = None
+    name: str = ""
+    box: BoxFormat | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +71,17 @@ def _tensor(table: Table) -> TensorMetadata:
         std=_floats(normalization, 1),
         sample_rate=audio.scalar(0, "<I") or None if audio else None,
         label_file=next(files, None),
+        name=table.text(0),
+        box=_box(_member(table.table(3), _BOX_PROPERTIES)),
     )
+
+
+def _box(table: Table | None) -> BoxFormat | None:
+    if table is None or not (kind := _BOX_KINDS.get(table.scalar(1, "<b"))):
+        return None
+    order = table.ints(0) or BoxFormat.order
+    is_in_pixels = table.scalar(2, "<b") == 1
+    return BoxFormat(order, kind, is_in_pixels) if sorted(order) == [0, 1, 2, 3] else None
 
 
 def _member(owner: Table | None, kind: int) -> Table | None:

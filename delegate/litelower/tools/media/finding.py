@@ -46,6 +46,17 @@ def find_files(paths: Paths) -> Listing:
     return found
 
 
+def list_folder(folder: Path) -> Listing:
+    """As `find_files`, but it may be empty."""
+    found = Listing(is_ordered=False)
+    found.files += _walk(folder, {folder.resolve()}, found.skipped)
+    return found
+
+
+def has_known_suffix(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in _KINDS
+
+
 def _walk(folder: Path, seen: set[Path], skipped: list[Path]) -> Iterator[Path]:
     """What cannot be opened is listed too, so that reading it gives its error."""
     try:

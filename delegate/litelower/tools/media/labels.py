@@ -20,10 +20,7 @@ def parse_labels(content: bytes, classes: int, offset: int | None = None) -> dic
 
     An `offset` settles that: it is added to each of the file's numbers, or to its lines from 0.
     """
-    decoded = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
-    text = "\0" if decoded is None else re.sub(r"\r\n?", "\n", str(decoded).strip("\ufeff\x1a"))
-    if "\0" in text or not text.strip():
-        raise ValueError("the label file is empty or is not text")
+    text = decode_text(content, "the label file")
     try:
         found = label_forms.structured(text)
         readings = [found] if found else list(_readings(text, classes))
@@ -37,6 +34,18 @@ def parse_labels(content: bytes, classes: int, offset: int | None = None) -> dic
     if isinstance(found, dict) and len(found) == classes:  # as COCO's 80 have ids up to 90
         return dict(enumerate(found[number] for number in sorted(found)))
     raise ValueError(_misfit(readings[0], classes))
+
+
+def decode_text(content: bytes, subject: str) -> str:
+    decoded = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
+    text = "\0" if decoded is None else re.sub(r"\r\n?", "\n", str(decoded).strip("\ufeff\x1a"))
+    if "\0" in text or not text.strip():
+        raise ValueError(f"{subject} is empty or is not text")
+    return text
+
+
+def is_background(label: str) -> bool:
+    return bool(_BACKGROUND.fullmatch(label))
 
 
 def _readings(text: str, classes: int) -> Iterator[Names]:

@@ -6,6 +6,7 @@ import logging
 import math
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,7 @@ class PictureReader:
     ) -> None:
         self._value = value
         self._height, self._width, channels, self._is_planar = _geometry(value)
+        self.shape = (self._height, self._width, channels)
         self._mode = _MODES[channels]
         if bgr and channels == 1:
             raise ValueError("--bgr needs a colour input, but the model takes grey pictures")
@@ -67,10 +69,14 @@ class PictureReader:
 
     def __call__(self, path: Path) -> Array:
         """A batch is filled with copies."""
-        picture = _open(path, self._mode).resize(
+        picture = open_picture(path, self._mode).resize(
             (self._width, self._height), Image.Resampling.BILINEAR
         )
-        pixels = np.atleast_3d(np.asarray(picture, np.float32))[..., self._order]
+        return self.from_pixels(np.atleast_3d(np.asarray(picture, np.float32)))
+
+    def from_pixels(self, pixels: Array) -> Array:
+        """From [height, width, channels] at the input's size, red first, in 0..255."""
+        pixels = pixels[..., self._order]
         value = self._value
         if self._normalisation is None:
             stored = (pixels + np.iinfo(value.dtype).min).astype(value.dtype)
@@ -79,6 +85,15 @@ class PictureReader:
             stored = to_stored((pixels - mean) / std, value)
         stored = stored.transpose(2, 0, 1) if self._is_planar else stored
         return np.resize(stored, value.shape)
+
+
+def picture_size(inputs: Sequence[Value]) -> tuple[int, int] | None:
+    """The width and height of the first input that can be a picture."""
+    for value in inputs:
+        with suppress(ValueError):
+            height, width, *_ = _geometry(value)
+            return width, height
+    return None
 
 
 def _geometry(value: Value) -> tuple[int, int, int, bool]:
@@ -124,7 +139,7 @@ def _numbers(values: Sequence[float]) -> str:
     return f"{values[0]:g}" if len(values) == 1 else brackets([f"{value:g}" for value in values])
 
 
-def _open(path: Path, mode: str) -> Image.Image:
+def open_picture(path: Path, mode: str) -> Image.Image:
     """Upright, in 8 bits, and on white where it is transparent and `mode` is not."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as file:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,6 +65,7 @@ class Samples:
             self.groups += pair_files(parts, inputs, is_ordered=found.is_ordered)
             if found.is_ordered and len(parts) == len(inputs) and self.groups[-1] != (*parts,):
                 log.warning("the files go to the inputs of their names, and not in the given order")
+        self.window_seconds = 0.0  # of each call on a sound
         self.descriptions: dict[Kind, str] = {}
         self._readers: dict[Kind, Callable[[Path], WeightedCalls]] = {}
         self._refusals: dict[Kind, ValueError] = {}
@@ -74,6 +76,10 @@ class Samples:
                 self._refusals[kind] = error
         if self._refusals and not self._readers:
             raise next(iter(self._refusals.values()))
+
+    @property
+    def kinds(self) -> Mapping[Path, Kind | None]:
+        return self._kinds
 
     def read(self, group: Sequence[Path]) -> Calls:
         """Raises OSError or ValueError for a file that cannot be used."""
@@ -115,5 +121,21 @@ class Samples:
         from litelower.tools.media.sounds import SoundReader
 
         sounds = SoundReader(value, metadata, settings.sample_rate, self._graph)
-        self.descriptions[kind] = sounds.description
+        self.descriptions[kind], self.window_seconds = sounds.description, sounds.window_seconds
         return sounds
+
+
+def count_calls(
+    files: Sequence[Path], preprocessing: Preprocessing, graph: Graph, metadata: Metadata
+) -> int:
+    """How many calls the files make, by their headers alone."""
+    if len(graph.inputs) != 1:
+        parts = sum(file.suffix.lower() == ".npy" for file in files)
+        return len(files) - parts + parts // max(len(graph.inputs), 1) or 1
+    rate = preprocessing.sample_rate or metadata.inputs.get(0, TensorMetadata()).sample_rate
+    if not rate or not (sounds := [file for file in files if kind_of(file) == "sound"]):
+        return len(files) or 1
+    from litelower.tools.media.sounds import duration
+
+    window = max(graph.inputs[0].size, 1) / rate
+    return len(files) - len(sounds) + sum(math.ceil(duration(file) / window) for file in sounds)

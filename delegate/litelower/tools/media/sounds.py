@@ -10,6 +10,7 @@ import soundfile
 import soxr
 
 from litelower.tools.media.encoding import describe_storage, to_stored
+from litelower.tools.media.origins import KEEP_VALUES
 from litelower_lowering.ir.steps import Graph
 from litelower_lowering.ir.values import Value
 from litelower_models.diagnostics import brackets
@@ -18,7 +19,6 @@ from litelower_models.graph import Array
 
 _MOST_FRAMES_AT_ONCE = 2**16
 _COARSEST_STEP = 1 / 16  # of a quantized input that can still hold a sound in -1..1
-_KEEP_VALUES = ("RESHAPE", "EXPAND_DIMS", "SQUEEZE", "QUANTIZE", "DEQUANTIZE", "CAST")
 
 
 class SoundReader:
@@ -39,7 +39,7 @@ class SoundReader:
                 "the model does not say that it takes a waveform, nor at what rate; if it does, "
                 "give --sample-rate, such as --sample-rate 16000"
             )
-        self._value, self._rate = value, rate
+        self._value, self._rate, self.window_seconds = value, rate, value.size / rate
         origin = "--sample-rate" if sample_rate else "the model's metadata"
         scaling = "as 16-bit PCM" if self._is_pcm else f"-1..1 {describe_storage(value)}"
         self.description = (
@@ -79,6 +79,26 @@ class SoundReader:
             raise ValueError(f"this cannot be read as sound: {error.error_string}") from None
 
 
+def duration(path: Path) -> float:
+    """In seconds, or 0 for what cannot be read."""
+    try:
+        with path.open("rb") as file:
+            return float(soundfile.info(file).duration)
+    except (OSError, soundfile.LibsndfileError):
+        return 0
+
+
+def envelope(path: Path, parts: int) -> Array:
+    """The greatest amplitude in each of that many equal parts of a sound."""
+    peaks, start = np.zeros(parts, np.float32), 0
+    with path.open("rb") as file, soundfile.SoundFile(file) as sound:
+        while len(frames := sound.read(_MOST_FRAMES_AT_ONCE, "float32", always_2d=True)):
+            places = np.arange(start, start + len(frames)) * parts // max(sound.frames, 1)
+            np.maximum.at(peaks, places.clip(max=parts - 1), np.abs(frames.mean(axis=1)))
+            start += len(frames)
+    return np.nan_to_num(peaks, posinf=0)
+
+
 def _why_no_waveform(value: Value, graph: Graph | None) -> str | None:
     if sum(size != 1 for size in value.shape) != 1 or not value.size:
         return "it is not one row of samples"
@@ -92,7 +112,7 @@ def _why_no_waveform(value: Value, graph: Graph | None) -> str | None:
     same = {value}
     for step in graph.steps if graph else ():
         if step.inputs and (data := step.inputs[0]) and data in same:
-            if step.name in _KEEP_VALUES:
+            if step.name in KEEP_VALUES:
                 same.update(step.outputs)
             elif step.name.endswith("CONV_2D") and min(data.shape[1:3]) > 1:
                 return f"the model reads it as a {data.shape[1]}x{data.shape[2]} spectrogram"

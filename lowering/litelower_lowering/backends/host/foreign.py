@@ -12,6 +12,7 @@ from litelower_lowering.execution.tape import Task
 from litelower_lowering.ir.boundary import inputs_of
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
+from litelower_lowering.litert.release import is_litert_since
 from litelower_lowering.litert.stock import LITERT_ERRORS, Kernels, Session, host_failure
 from litelower_models.diagnostics import Code, ModelError, brackets
 from litelower_models.format.writer import write_model
@@ -38,6 +39,11 @@ def why_not_runnable(steps: Sequence[Step]) -> dict[Step, str]:
         try:
             if step.node.is_custom and step.name not in (*CUSTOM_KERNELS, _ATTENTION):
                 raise ValueError(missing_kernel(step))
+            elif _is_misread(step):
+                raise ValueError(
+                    "LiteRT before 2.4 ignores its quantization recipe or blocks; install "
+                    "ai-edge-litert 2.4.1 or later"
+                )
             else:
                 size = sum(
                     value.nbytes for value in (*inputs_of([step], step.operands), *step.outputs)
@@ -50,6 +56,12 @@ def why_not_runnable(steps: Sequence[Step]) -> dict[Step, str]:
             reasons[step] = str(error)
     problems = zip(probes, try_models(list(probes.values())), strict=True)
     return reasons | {step: problem for step, problem in problems if problem}
+
+
+def _is_misread(step: Step) -> bool:
+    has_recipe = bool(step.node.options and step.node.options.fields.get("quant_spec"))
+    has_blocks = any(value.quant and value.quant.block for value in step.operands)
+    return (has_recipe or has_blocks) and not is_litert_since(2, 4)
 
 
 def _kernels(step: Step) -> Kernels:
