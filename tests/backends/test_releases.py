@@ -9,8 +9,11 @@ import os
 import numpy as np
 import pytest
 
+import litelower
+from litelower_lowering.litert.release import is_litert_since
 from litelower_models.format.reader import read_model
 from support import oracle
+from support.faults import rows
 from support.generators import GENERATORS, cases
 
 pytestmark = pytest.mark.oldest_litert
@@ -32,3 +35,14 @@ def test_the_host_and_xnnpack_agree_with_the_definitions(op):
                 else:
                     steps = int(graph.tensors[graph.outputs[position]].quantization is not None)
                     oracle.assert_matches(actual, wanted, steps=steps, tolerance=case.tolerance)
+
+
+def test_a_quantization_recipe_is_followed_or_refused():
+    b = litelower.Builder()
+    rows()["dense_with_a_quantization_recipe"].make(b)
+    x = np.linspace(-1, 3, 32, dtype=np.float32)[None]
+    if is_litert_since(2, 4):  # what 2.4.1 and 2.5.1 give; without the recipe it is 3.2 and 6.4
+        oracle.assert_matches(litelower.load(b.build())(x)[0], np.float32([[4.8, 9.6]]))
+    else:
+        with pytest.raises(litelower.ModelError, match="ignores its quantization recipe"):
+            litelower.load(b.build())

@@ -66,12 +66,31 @@ def expected(forms):
     return [" ".join(map(str, ["litelower.interpreter", *result[0]]))] * len(forms)
 
 
-@pytest.mark.oldest_litert
 def test_every_import_gives_ours():
     Path("program.py").write_text(using(forms := LITERT_FORMS + TENSORFLOW_FORMS))
     done = litelower_process("exec", "-v", "program.py")
     assert done.stdout.splitlines() == expected(forms), done.stderr
     assert done.stderr.count(" nodes (") == len(forms)
+
+
+@pytest.mark.oldest_litert
+def test_compiled_model_is_ours_too():
+    script = """
+import numpy as np
+from ai_edge_litert.compiled_model import CompiledModel
+from ai_edge_litert.hardware_accelerator import HardwareAccelerator
+from ai_edge_litert.tensor_buffer import TensorBuffer
+model = CompiledModel.from_file("cumsum.tflite", HardwareAccelerator.CPU)
+inputs, outputs = model.create_input_buffers(0), model.create_output_buffers(0)
+inputs[0].write(np.float32([[1, -2, 3, -4, 5]]))
+model.run_by_index(0, inputs, outputs)
+print(type(model).__module__, isinstance(inputs[0], TensorBuffer))
+print(*outputs[0].read(5, np.float32))
+"""
+    Path("program.py").write_text(script)
+    theirs = python(script)
+    ours = litelower_process("exec", "program.py").stdout.splitlines()
+    assert ours == ["litelower.compiled_model True", theirs[1]]
 
 
 # As if TensorFlow were not installed, whether or not it is.
@@ -118,7 +137,7 @@ def test_what_was_imported_earlier_is_switched_too(variable, module):
     Path("library.py").write_text(f"from {module} import Interpreter")
     forms = ["Interpreter = library.Interpreter", "Interpreter = module.Interpreter"]
     forms += TENSORFLOW_FORMS * (package == "tensorflow")
-    script = f"import library, litelower, {module} as module\n"
+    script = f"import library, litelower, sys\nmodule = sys.modules[{module!r}]\n"
     script += (
         "old = module.Interpreter('cumsum.tflite')\nlitelower.install()\nlitelower.install()\n"
     )

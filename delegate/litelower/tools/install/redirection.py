@@ -18,9 +18,15 @@ _OURS = {
     "Interpreter": "litelower.interpreter",
     "InterpreterWithCustomOps": "litelower.interpreter",
     "SignatureRunner": "litelower.interpreter",
+    "CompiledModel": "litelower.compiled_model",
+    "Environment": "litelower.compiled_model",
+    "TensorBuffer": "litelower.compiled_model",
 }
 _MODULES = (
+    "ai_edge_litert.compiled_model",
+    "ai_edge_litert.environment",
     "ai_edge_litert.interpreter",
+    "ai_edge_litert.tensor_buffer",
     "tensorflow.lite.python.interpreter",
     "tensorflow.lite.python.lite",
     "tflite_runtime.interpreter",
@@ -51,11 +57,11 @@ def needs_the_real_one(module_globals: Mapping[str, Any]) -> bool:
     return f"{module_globals.get('__name__')}.".startswith(_NEED_THE_REAL_ONE)
 
 
-def _is_stock(value: object) -> bool:
+def _is_stock(value: Any) -> bool:
     # Unlike `isinstance`, this wakes no lazy object.
     if not issubclass(type(value), type):
         return False
-    return getattr(value, "__module__", None) in _MODULES and value.__name__ in _OURS  # type: ignore[attr-defined]
+    return value.__name__ in _OURS and getattr(value, "__module__", None) in _MODULES
 
 
 def _ours(stock: type) -> Any:
