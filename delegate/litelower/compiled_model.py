@@ -19,6 +19,7 @@ from litelower.planning.plan import check_signature_names
 from litelower.planning.registry import Backends
 from litelower.planning.report import Report, describe
 from litelower.runtime.buffer_calls import FAILED_TO_INVOKE, BufferFunction
+from litelower.runtime.collector import seldom_collecting
 from litelower.runtime.sizes import ResizableModel
 from litelower.runtime.tensor_buffer import Bindings, TensorBuffer, nbytes_of
 from litelower.runtime.trial import settle_default_order
@@ -145,6 +146,7 @@ class CompiledModel(_Closing):
     Make one with `from_file` or `from_buffer`.
     """
 
+    @seldom_collecting()
     def __init__(
         self,
         model: ModelSource,

@@ -23,6 +23,7 @@ from litelower.planning.report import Report, describe
 from litelower.runtime import pickling
 from litelower.runtime.arguments import conform
 from litelower.runtime.binding import DirectCall, is_bindable, is_worth_binding
+from litelower.runtime.collector import seldom_collecting
 from litelower.runtime.executor import Executor
 from litelower.runtime.trial import settle_default_order
 from litelower_lowering.execution.programs import BufferedRunner
@@ -249,6 +250,7 @@ def _direct_call(run: DirectCall, ports: Sequence[Array], checks: Sequence[_Chec
     return call
 
 
+@seldom_collecting()
 def load(
     model: ModelSource,
     backends: Backends | None = None,

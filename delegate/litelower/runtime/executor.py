@@ -10,6 +10,7 @@ from litelower.planning.log import log, log_late_refusals, log_plan
 from litelower.planning.partitioner import Stage
 from litelower.planning.plan import Plan
 from litelower.runtime.binding import OutputPool
+from litelower.runtime.collector import seldom_collecting
 from litelower.runtime.joining import JoinedRunner
 from litelower_lowering.analysis.memory import available_memory, check_planned_memory
 from litelower_lowering.backends.base import LateRefusal
@@ -68,7 +69,8 @@ class Executor:
             self.check(graph.index)
             is_entry = True
         try:
-            return self._runner(graph, is_entry)
+            with seldom_collecting():
+                return self._runner(graph, is_entry)
         except MemoryError:
             message = "compiling the model needs more memory than this process can have"
             raise ModelError([LIMIT_EXCEEDED(message)]) from None

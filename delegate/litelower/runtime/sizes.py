@@ -8,6 +8,7 @@ from typing import Any
 
 from litelower.planning.plan import Plan
 from litelower.planning.registry import Backends
+from litelower.runtime.collector import seldom_collecting
 from litelower.runtime.executor import Executor
 from litelower_lowering.analysis.memory import available_memory, peak_bytes
 from litelower_lowering.runtime import Runtime
@@ -87,7 +88,8 @@ class ResizableModel:
             sized, _ = self._earlier.pop(key)
         else:
             resizes = {subgraph: dict(sizes) for subgraph, sizes in self.resizes.items()}
-            sized = SizedModel(Plan(self._model, self._backends, resizes, **self._switches))
+            with seldom_collecting():
+                sized = SizedModel(Plan(self._model, self._backends, resizes, **self._switches))
         # A resize may replace the arrays that hold state, to which older runners would cling.
         if self._current and not sized.is_stateful:
             self._keep(*self._current)

@@ -16,6 +16,7 @@ from litelower_models.graph import Array
 _U32 = Struct("<I").unpack_from
 _I32 = Struct("<i").unpack_from
 _U16 = Struct("<H").unpack_from
+_INTS = {count: f"<{count}i" for count in range(9)}
 _PADDED_FIELDS = 16  # fields up to this number can be asked for without a check
 
 
@@ -70,7 +71,8 @@ class Table:
     def field_beyond(self, count: int) -> int | None:
         """The number of a field that is set, and is not among the first `count`."""
         rest = self._offsets[count:]
-        self._file.spend(len(rest) // _PADDED_FIELDS)
+        if len(rest) >= _PADDED_FIELDS:
+            self._file.spend(len(rest) // _PADDED_FIELDS)
         return count + rest.index(max(rest)) if any(rest) else None
 
     def content(self) -> bytes:
@@ -102,9 +104,11 @@ class Table:
         return [Table(self._file, start + 4 * i + offset) for i, offset in enumerate(offsets)]
 
     def ints(self, field: int) -> tuple[int, ...]:
+        if not self._offsets[field]:
+            return ()
         start, count = self._vector(field, 4)
         self._file.spend(count)
-        return unpack_from(f"<{count}i", self._view, start)
+        return unpack_from(_INTS.get(count) or f"<{count}i", self._view, start)
 
     def array(self, field: int, dtype: type[np.generic]) -> Array | None:
         """A view of a vector of scalars, or None when it is absent."""
@@ -124,6 +128,8 @@ class Table:
         return self._vector(field, 4)[1]
 
     def blob(self, field: int) -> bytes:
+        if not self._offsets[field]:
+            return b""
         start, count = self._vector(field, 1)
         self._file.spend(count // 16)
         return bytes(self._view[start : start + count])
@@ -132,9 +138,12 @@ class Table:
         return self.blob(field).decode(errors="replace")
 
     def _vector(self, field: int, width: int) -> tuple[int, int]:
-        at = self.target(field)
-        if not at:
+        if not (offset := self._offsets[field]):
             return 0, 0
+        at = (
+            self.position + offset
+        )  # `target`, spelled out as this is most of a large model's reading
+        at += _U32(self._view, at)[0]
         count = _U32(self._view, at)[0]
         if at + 4 + count * width > len(self._view):
             kind = CorruptLengthError if count * width > len(self._view) else DamagedError
