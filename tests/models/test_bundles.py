@@ -10,7 +10,7 @@ from litelower.planning.plan import Plan
 from litelower.tools.signatures import as_main
 from litelower_models.format.reader import read_model, read_with_bundle
 from litelower_models.format.writer import file_content
-from support import bundles
+from support import bundles, raw_models
 from support.cli import litelower as command
 from support.transformers import Decoder
 
@@ -97,3 +97,16 @@ def test_a_signature_can_stand_as_the_main_graph():
     )
     assert np.array_equal(found, expected)
     assert litelower.load(alone, ["numpy"]).inputs["tokens"].shape == (1, 1)
+
+
+def test_weights_may_have_a_section_of_their_own(tmp_path):
+    models = {"prefill_decode": raw_models.pack(raw_models.external_adder("tflite_weights"))}
+    weights, x = bytes(64) + raw_models.WEIGHTS.tobytes(), np.ones((2, 4), np.float32)
+    whole, short = (
+        bundles.write_bundle(tmp_path / name, models, weights={"prefill_decode": content})
+        for name, content in (("whole.litertlm", weights), ("short.litertlm", weights[:-1]))
+    )
+    run = pickle.loads(pickle.dumps(litelower.load(whole, ["numpy"])))
+    assert np.array_equal(run(x)[0], x + raw_models.WEIGHTS)
+    with pytest.raises(litelower.ModelError, match="damaged-file"):
+        litelower.load(short)
