@@ -86,7 +86,7 @@ def test_input_shape(demo, shape):
     ("arguments", "message"),
     [
         (["missing.tflite"], "missing.tflite: No such file"),
-        (["digits.tflite", "--stock", "--format", "dot"], "the file as it is"),
+        (["digits.tflite", "--stock", "--backends", "numpy"], "the file as it is"),
         (["."], "Is a directory"),
         (["labels.txt"], "not-tflite"),
         (["digits.tflite", "--backends", "gpu"], "unknown back end 'gpu'"),

@@ -32,7 +32,10 @@ def inspect(
     backends: BackendsOption = None,
     input_shape: InputShapeOption = None,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Fail if any node is dynamic or left to the host.")
+        bool,
+        typer.Option(
+            "--strict", help="Fail if any node is dynamic, or left to the host or by a target."
+        ),
     ] = False,
     stock: Annotated[
         bool, typer.Option("--stock", help="Tell what stock LiteRT's XNNPACK leaves out, and why.")
@@ -58,8 +61,8 @@ def inspect(
     from litelower.render.text import to_text
 
     if stock or target is not None:
-        if backends is not None or input_shape or format in (ReportFormat.html, ReportFormat.dot):
-            fail("--stock is about the file as it is: no --backends, --input-shape, html or dot")
+        if backends is not None or input_shape:
+            fail("--stock is about the file as it is: no --backends or --input-shape")
         _inspect_stock(model, "xnnpack" if target is None else target, strict, format, output)
         return
     shapes = parse_input_shapes(input_shape)
@@ -93,7 +96,8 @@ def _inspect_stock(
 
     from litelower.cli.output import deliver, json_text, rendered
     from litelower.planning import report
-    from litelower.render.stock import render_stock
+    from litelower.render.dot import to_dot
+    from litelower.render.stock import render_stock, target_view
     from litelower.stock import predict_stock
     from litelower_lowering.targets.catalogue import find_target
     from litelower_models.diagnostics import ModelError
@@ -103,13 +107,21 @@ def _inspect_stock(
     except ValueError as error:
         fail(f"--target: {error}")
     prediction = predict_stock(model, target=target)
-    if format is ReportFormat.json:
-        content = json_text({"format_version": report.FORMAT_VERSION, **asdict(prediction)})
-    else:
-        content = rendered(render_stock(prediction), is_plain=output is not None)
+    checked = report.inspect(model, ["numpy"])
+    match format:
+        case ReportFormat.text:
+            content = rendered(render_stock(prediction), is_plain=output is not None)
+        case ReportFormat.json:
+            content = json_text({"format_version": report.FORMAT_VERSION, **asdict(prediction)})
+        case ReportFormat.html:
+            from litelower.render.html import to_html
+
+            content = to_html(checked, model.name, target=target_view(prediction))
+        case ReportFormat.dot:
+            content = to_dot(checked, model.name, target=target_view(prediction))
     deliver(content, output, inputs=[model])
-    findings = report.inspect(model, ["numpy"]).diagnostics
-    if errors := [finding for finding in findings if finding.severity == "error"]:
+    if errors := [finding for finding in checked.diagnostics if finding.severity == "error"]:
         raise ModelError(errors)
-    if strict and (prediction.left_out or prediction.warnings or not prediction.loads):
-        fail(f"--strict: the target {runtime.name} leaves out nodes, or gets them wrong", FAILED)
+    if strict and not prediction.is_whole:
+        problem = "leaves out nodes, or gets them wrong" if prediction.loads else "cannot run it"
+        fail(f"--strict: the target {runtime.name} {problem}", FAILED)

@@ -41,6 +41,13 @@ def regress(
     ] = None,
     update: Annotated[bool, typer.Option("--update", help="Record the baseline again.")] = False,
     backends: BackendsOption = None,
+    target: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Keep the baseline of another runtime: xnnpack, gpu, micro or tflite-2.N.",
+        ),
+    ] = None,
     format: FormatOption = Format.text,
 ) -> None:
     """Corrupt each node's options, one change at a time, and check every variant."""
@@ -51,6 +58,8 @@ def regress(
 
     if update and baseline is None:
         fail("--update needs --baseline FILE")
+    if target is not None and baseline is None:
+        fail("--target needs --baseline FILE")
     if baseline is not None and (samples or save):
         fail("--baseline tries no variants, so it takes neither --samples nor --save")
     names = parse_backends(backends)
@@ -59,7 +68,7 @@ def regress(
         with warnings.catch_warnings(
             action="ignore", category=IllFormedWarning
         ):  # it is a note too
-            result = check_baseline(models, baseline, backends=names, update=update)
+            result = check_baseline(models, baseline, backends=names, target=target, update=update)
     else:
         with progress("Trying variants") as advance:
             result = try_variants(

@@ -75,8 +75,7 @@ def _best_of(job: _Job) -> Rewritten:
     best = job.attempt()
     if idle := _idle_rewrites(best):
         best = min(job.attempt(lambda step: (step.subgraph, step.index) in idle), best, key=cost)
-    is_whole = best.prediction.loads and not best.prediction.left_out + best.prediction.warnings
-    if not is_whole and cost(best) > job.target.cost(job.target.predict(job.model)):
+    if not best.prediction.is_whole and cost(best) > job.target.cost(job.target.predict(job.model)):
         best = min(best, job.attempt(lambda step: True), key=cost)
     return best
 

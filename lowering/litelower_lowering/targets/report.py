@@ -41,6 +41,11 @@ class StockReport:
     # After `convert --input-shape`, for a model with open dimensions where that cures more.
     sized_left_out: int | None = None
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the target runs every node, and runs it right."""
+        return self.loads and not self.left_out and not self.warnings
+
 
 @dataclass(frozen=True)
 class Section:

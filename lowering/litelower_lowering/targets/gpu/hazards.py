@@ -33,7 +33,7 @@ def _readable_constant(node: Spec) -> Iterator[str]:
             yield f"{_CRASHES} on the constant {value}"
 
 
-@CONSTRAINTS.rule(*_DATA, effect="fails", fix="try `litelower convert --target gpu`")
+@CONSTRAINTS.rule(*_DATA, effect="fails", fix="compute it before you export the model")
 def _computed_data(node: Spec) -> Iterator[str]:
     """The data that it works on is not a constant."""
     for value in map(node.input, _DATA[node.op]):

@@ -29,7 +29,7 @@ _STATIC = CONSTRAINTS.state(
     "a shape, and shapes come from constants, or from SHAPE through the few operators that LiteRT "
     "works out early.",
     effect="fails",
-    fix="give the inputs fixed shapes, with `litelower convert --target gpu --input-shape`",
+    fix="export the model with fixed shapes, or move this node into the app",
 )
 
 _BUILT_IN_CUSTOM = ("AudioSpectrogram", "Mfcc", "NumericVerify", "TFLite_Detection_PostProcess")
@@ -59,7 +59,7 @@ _EVALUATED_EARLY = frozenset(
 )
 
 
-@CONSTRAINTS.rule(effect="fails", fix="try `litelower convert --target gpu`")
+@CONSTRAINTS.rule(effect="fails")
 def _readable_file(site: Site) -> Iterator[str]:
     """Unused RESHAPE options have at most 8 dimensions, and scales lie along an axis that their
     tensor has."""

@@ -18,7 +18,6 @@ _FLOAT = ("float32", "float16")
 _WEIGHTS = (*_FLOAT, "int4", "int8", "uint8", "int32")  # the constants that it can read as floats
 _SYMMETRIC = 1
 _TANH = 4
-_CONVERT = "try `litelower convert --target gpu`"
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,7 +122,7 @@ def _fused_activation(node: Offer) -> Iterator[str]:
 
 @_rule(
     *known.UNARY, *known.RELUS, "AVERAGE_POOL_2D", "CAST", "HARD_SWISH", "MAX_POOL_2D", "QUANTIZE",
-    "SOFTMAX", "BITCAST", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "STABLEHLO_CBRT", fix=_CONVERT,
+    "SOFTMAX", "BITCAST", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "STABLEHLO_CBRT",
 )  # fmt: skip
 def _computed_input(node: Offer) -> Iterator[str]:
     """The input is not a constant."""
@@ -133,7 +132,7 @@ def _computed_input(node: Offer) -> Iterator[str]:
 @_rule(
     *known.REDUCTIONS, *known.PADS, "ARG_MAX", "RESHAPE", "RESIZE_BILINEAR",
     "RESIZE_NEAREST_NEIGHBOR", "REVERSE_V2", "SPLIT_V", "STABLEHLO_BROADCAST_IN_DIM", "TILE",
-    "TOPK_V2", "TRANSPOSE", fix="fix the input shapes, with `litelower convert --target gpu`",
+    "TOPK_V2", "TRANSPOSE", fix="make them constants when you export the model",
 )  # fmt: skip
 def _constant_settings(node: Offer) -> Iterator[str]:
     """All inputs but the first are constants. The first is computed, unless it is reduced or
@@ -145,7 +144,7 @@ def _constant_settings(node: Offer) -> Iterator[str]:
             yield f"the GPU needs the settings of {node.op} constant, but {value} is computed"
 
 
-@_rule(*known.BINARY, fix=_CONVERT)
+@_rule(*known.BINARY)
 def _binary(node: Offer) -> Iterator[str]:
     """Two inputs, and the same one twice only in ADD and MUL. A scalar meets
     only a constant or another scalar. A constant of one element is float, 8-bit or int32."""
@@ -265,7 +264,7 @@ def _gather(node: Offer) -> Iterator[str]:
     yield from _one_scale(node.input())
 
 
-@_rule("SLICE", "STRIDED_SLICE", fix=_CONVERT)
+@_rule("SLICE", "STRIDED_SLICE")
 def _slice(node: Offer) -> Iterator[str]:
     """The ranges are constant int32. SLICE's input is computed and no scalar."""
     if node.op == "SLICE":

@@ -199,7 +199,9 @@ def _partition(graph: DeclaredGraph, halves: set[int]) -> bool:
     for side, neighbours in ((earlier, graph.successors), (groups[split:], predecessors)):
         for position, cause in _causes(side, neighbours, refused):
             if is_taken[position]:
-                reason = f"it is stranded by node {cause} {graph.nodes[cause].op}"
+                reason = (
+                    f"node {cause} {graph.nodes[cause].op} cuts it off from the GPU's one partition"
+                )
                 graph.left_out[position] = Breach(_ONE_PARTITION, reason, cause)
     for position in halves:
         reason = "it expands float16 weights, which the GPU does only if it takes every node"

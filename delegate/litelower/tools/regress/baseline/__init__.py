@@ -21,8 +21,10 @@ from litelower.tools.regress.baseline.records import (
     read_baseline,
     record,
     to_text,
+    with_verdicts_of,
 )
 from litelower.tools.regress.sources import Models, find_models
+from litelower_lowering.targets.catalogue import find_target
 from litelower_models.diagnostics import printable
 from litelower_models.files import write_atomically
 from litelower_models.format.reader import read_model
@@ -76,13 +78,17 @@ def check_baseline(
     baseline: str | os.PathLike[str],
     *,
     backends: Backends | None = None,
+    target: str | None = None,
     update: bool = False,
 ) -> BaselineCheck:
     """Compare `models` with the file `baseline`, or record them there on `update`.
 
-    A missing file is recorded too, unless the environment sets CI. Without `backends`, each model
-    is planned with those that it was recorded with.
+    A missing file is recorded too, unless the environment sets CI. With `target`, the verdicts
+    are that runtime's. Without it or `backends`, each model is planned as it was recorded.
     """
+    if target is not None and backends is not None:
+        raise ValueError("a baseline has the verdicts of back ends or of a target, not both")
+    target = target and find_target(target).name
     path, (sources, folders) = Path(baseline), find_models(models)
     if not (path.exists() or update) and os.environ.get("CI", "").lower() not in ("", "0", "false"):
         message = f"{path} does not exist, and where CI is set only --update records a baseline"
@@ -93,12 +99,17 @@ def check_baseline(
     places = {name: _relative(file, path) for name, file in files.items()}
     names = _stored_names(list(sources), places, stored)
     found, notes = {}, []
+    targets = {each.target for each in stored.values()}
+    usual_target = targets.pop() if len(targets) == 1 else None
     for given, name in names.items():
         known = stored[name].backends if name in stored else usual
         # Without fallback, no node goes to the host only because that is faster on this CPU.
         model = read_model(sources[given], mapped=True)
         plan = Plan(model, known if backends is None else backends, fallback=False)
         found[name] = record(plan, places.get(given), is_stored=is_recorded)
+        runtime = target or (stored[name].target if name in stored else usual_target)
+        if runtime and backends is None:
+            found[name] = with_verdicts_of(runtime, plan, found[name])
         if note := _ill_formed(name, plan):
             notes.append(note)
             if is_recorded:
@@ -174,6 +185,13 @@ def _drifts(name: str, old: ModelRecord | None, new: ModelRecord) -> Iterator[Dr
     if old is None:
         yield Drift(name, f"{name} is not in the baseline")
         return
+    if old.target != new.target:
+        was_for, is_for = (each.target or "litelower's back ends" for each in (old, new))
+        yield Drift(name, f"{name} was recorded for {was_for}, not for {is_for}")
+        return
+    for label, figure in old.figures.items():
+        if (current := new.figures.get(label, "absent")) != figure:
+            yield Drift(name, f"{name} {label}: was {figure}, is {current}")
     if old.codes != new.codes:
         was, now = ([NodeRecord("", "invalid", (*r.codes,))] * bool(r.codes) for r in (old, new))
         yield _verdict_drift(name, ["model"], was, now)

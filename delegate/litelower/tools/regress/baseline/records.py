@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from litelower.planning.report import describe
 from litelower.tools.regress.baseline import fingerprints
 from litelower.tools.regress.baseline.fingerprints import Fingerprint
 from litelower_lowering.ir.values import Value
+from litelower_lowering.targets.catalogue import find_target
+from litelower_lowering.targets.report import StockReport
 from litelower_models.diagnostics import brackets
 
 FORMAT = "litelower-baseline"
@@ -44,6 +46,8 @@ class ModelRecord:
     outputs: dict[str, Fingerprint] = field(default_factory=dict)
     tolerances: dict[str, float] = field(default_factory=dict)  # for each of `outputs`
     weights: list[Fingerprint] = field(default_factory=list)
+    target: str | None = None  # the runtime whose verdicts `nodes` has, if they are not ours
+    figures: dict[str, str] = field(default_factory=dict)  # what it says of the whole model
 
     def labelled_nodes(self) -> dict[str, NodeRecord]:
         """By "subgraph:index"."""
@@ -69,6 +73,29 @@ def record(plan: Plan, path: str | None, *, is_stored: bool) -> ModelRecord:
     return found
 
 
+def with_verdicts_of(target: str, plan: Plan, found: ModelRecord) -> ModelRecord:
+    """The record with another runtime's verdicts, and its constraints for codes."""
+    report = find_target(target).predict(plan.model)
+    verdicts = {(str(f.subgraph), f.node): f for f in (*report.warnings, *report.left_out)}
+
+    def judged(node: NodeRecord, place: tuple[str, int]) -> NodeRecord:
+        if finding := verdicts.get(place):
+            return replace(node, status=finding.effect, codes=(finding.constraint,))
+        return replace(node, status="taken", codes=())
+
+    nodes = {
+        subgraph: [judged(node, (subgraph, index)) for index, node in enumerate(each)]
+        for subgraph, each in found.nodes.items()
+    }
+    common = {each.name for each in fields(StockReport)} - {"loads", "partitions"}
+    figures = {
+        name: str(value)
+        for name, value in vars(report).items()
+        if name not in common and isinstance(value, int | str)
+    }
+    return replace(found, nodes=nodes, target=report.target, figures=figures)
+
+
 def _interface(plan: Plan) -> dict[str, str]:
     tensors = {}
     for index, graph in plan.entries.items():
@@ -91,6 +118,9 @@ def _declaration(value: Value) -> str:
 def to_text(backends: list[str], models: Mapping[str, ModelRecord]) -> str:
     """JSON with one line for each node and no index, so that a change is one line of a diff."""
     records = {name: asdict(models[name]) for name in sorted(models)}
+    for each in records.values():
+        if each["target"] is None:
+            del each["target"], each["figures"]
     head = {"format": FORMAT, "format_version": FORMAT_VERSION, "backends": backends}
     return _layout(head | {"models": records}, "") + "\n"
 
@@ -115,7 +145,7 @@ def read_baseline(path: Path) -> tuple[list[str], dict[str, ModelRecord]]:
             backends, models = list(map(str, content["backends"])), content["models"]
             if version == 1:
                 models = {name: _from_format_1(each, backends) for name, each in models.items()}
-            return backends, {name: _parse(fields) for name, fields in models.items()}
+            return backends, {name: _parse(each) for name, each in models.items()}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise ValueError(f"{path} is not a litelower baseline") from None
     raise ValueError(
@@ -132,7 +162,7 @@ def _from_format_1(entries: dict[str, Any], backends: list[str]) -> dict[str, An
     return {"backends": backends, "codes": codes, "nodes": nodes}
 
 
-def _parse(fields: dict[str, Any]) -> ModelRecord:
+def _parse(stored: dict[str, Any]) -> ModelRecord:
     """People edit and merge these files, so whatever is used later must raise here."""
 
     def node(codes: list[str], **texts: str | None) -> NodeRecord:
@@ -142,14 +172,16 @@ def _parse(fields: dict[str, Any]) -> ModelRecord:
     def fingerprint(numbers: list[float], projections: int = 1) -> Fingerprint:
         return [float(number) for number, _ in zip(numbers, range(1 + projections), strict=True)]
 
-    raw = ModelRecord(**fields)
+    raw = ModelRecord(**stored)
     return ModelRecord(
         list(map(str, raw.backends)),
         list(map(str, raw.codes)),
-        {key: [node(**each) for each in nodes] for key, nodes in fields["nodes"].items()},
+        {key: [node(**each) for each in nodes] for key, nodes in stored["nodes"].items()},
         raw.path and str(raw.path),
         None if raw.tensors is None else {k: text.strip() for k, text in raw.tensors.items()},
         {name: fingerprint(each, fingerprints.PROJECTIONS) for name, each in raw.outputs.items()},
         {name: float(raw.tolerances[name]) for name in raw.outputs},
         list(map(fingerprint, raw.weights)),
+        raw.target and str(raw.target),
+        {name: str(figure) for name, figure in raw.figures.items()},
     )
