@@ -16,30 +16,36 @@ def conform(given: ArrayLike, value: Value, subject: str, how_to_resize: str) ->
     An array must have the tensor's type. Python numbers and lists have none of their own, so they
     are converted where that loses nothing but float precision.
     """
-    expects = printable(f"{subject} expects {value.type} {brackets(value.shape)}")
+
+    def refusal(found: Array | str, advice: str = "") -> ValueError:
+        expects = printable(f"{subject} expects {value.type} {brackets(value.shape)}")
+        got = found if isinstance(found, str) else f"{found.dtype.name} {brackets(found.shape)}"
+        return ValueError(f"{expects}, but got {got}{advice}")
+
     try:
         array = np.asarray(given, object if value.type == "string" else None)
         if isinstance(given, np.ndarray) and given.dtype.kind == "S" and not given.ndim:
             array = np.asarray(given.tobytes(), object)  # as in LiteRT, its trailing zeros count
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{expects}, but got {type(given).__name__}: {error}") from None
+        raise refusal(f"{type(given).__name__}: {error}") from None
     if value.type == "string":
         array = _as_bytes(array)
     elif isinstance(given, list | tuple | int | float | complex) and not hasattr(given, "dtype"):
         array = _convert_losslessly(array, value)
-    got = f"{expects}, but got {array.dtype.name} {brackets(array.shape)}"
     if array.dtype.newbyteorder("=") != value.dtype or (
         value.type == "string" and not all(isinstance(text, bytes) for text in array.flat)
     ):
-        raise ValueError(got + _how_to_convert(array, value))
+        raise refusal(array, _how_to_convert(array, value))
     if array.shape != value.shape:
         if (1, *array.shape) == value.shape:
-            raise ValueError(f"{got}; add the batch dimension with x[None]")
+            raise refusal(array, "; add the batch dimension with x[None]")
         signature = value.tensor.shape_signature or ()
         is_open = len(signature) == array.ndim and all(
             fixed in (-1, size) for fixed, size in zip(signature, array.shape, strict=True)
         )
-        raise ValueError(f"{got}; {how_to_resize}" if is_open else got)
+        raise refusal(array, f"; {how_to_resize}" if is_open else "")
+    if array.dtype.isnative and (flags := array.flags).c_contiguous and flags.aligned:
+        return array
     return np.require(array, value.dtype, ("C", "A"))
 
 

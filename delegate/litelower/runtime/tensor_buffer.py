@@ -43,7 +43,7 @@ class TensorBuffer:
 
     def __init__(self, memory: Array, type: str, shape: Shape, *, is_lent: bool = False) -> None:
         self._bindings: dict[int, weakref.ref[Bindings]] = {}
-        self._memory: Array | None = memory  # as bytes
+        self._capsule: Array | None = memory  # as bytes
         self._type, self._shape, self._is_lent = type, shape, is_lent
         self._address = address(memory)
 
@@ -91,15 +91,15 @@ class TensorBuffer:
 
     def destroy(self) -> None:
         """Let go of the memory. The buffer cannot be used again."""
-        self._memory = None
+        self._capsule = None
         self._unbind()
 
     @property
     def capsule(self) -> Array:
         """Its bytes. LiteRT gives a handle here, which only its own native code can use."""
-        if self._memory is None:
+        if self._capsule is None:
             raise ValueError("TensorBuffer has been destroyed")
-        return self._memory
+        return self._capsule
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a TensorBuffer cannot be copied or pickled; read() its contents")
@@ -110,8 +110,8 @@ class TensorBuffer:
             if self._is_lent:
                 return False
             self._unbind()
-            self._memory = aligned_zeros(result.nbytes)
-            self._address = address(self._memory)
+            self._capsule = aligned_zeros(result.nbytes)
+            self._address = address(self._capsule)
         if (type, result.shape) != (self._type, self._shape):
             self._type, self._shape = type, result.shape
             self._unbind()
@@ -119,9 +119,9 @@ class TensorBuffer:
         return True
 
     def _live(self, action: str) -> Array:
-        if self._memory is None:
+        if self._capsule is None:
             raise RuntimeError(f"{action}: invalid capsule: the TensorBuffer has been destroyed")
-        return self._memory
+        return self._capsule
 
     def _unbind(self) -> None:
         this = id(self)
