@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Literal
 
-from litelower.planning import policy
+from litelower.planning import policy, stretches
 from litelower.planning.registry import Backends, make_backends
 from litelower_lowering.backends.base import BACKEND_LIMIT, Backend, Refusal
 from litelower_lowering.backends.host import ForeignBackend, HostBackend, is_trusted
@@ -44,17 +44,31 @@ class Placer:
             (each for each in self.backends.values() if type(each) is NumpyBackend), NumpyBackend()
         )
         self.host, self.foreign = HostBackend(), ForeignBackend()
+        compilers = [
+            backend
+            for name, backend in self.backends.items()
+            if backend is not self._definitions and name not in self._unfit
+        ]
+        self._stretch_engines = stretches.engines_for(compilers)
         self._late_refusals: dict[Step, dict[str, Refusal]] = {}
 
-    def place_all(self, steps: Sequence[Step]) -> list[Placement]:
+    def place_all(
+        self, steps: Sequence[Step], passed_over: Mapping[str, Refusal]
+    ) -> list[Placement]:
         """The nodes of one subgraph."""
-        placements = [self.place(step) for step in steps]
+        engines = stretches.assign(steps, self._stretch_engines) if self._stretch_engines else {}
+        placements = [
+            Placement(step, "dynamic", engines[step])
+            if step in engines
+            else self.place(step, passed_over)
+            for step in steps
+        ]
         for backend, following in pairwise(self.backends.values()) if self.prefers_speed else ():
             is_numpy = following is self._definitions  # which outruns nobody
             if not is_numpy and (refusal := policy.outrun(backend, steps)):
                 for position, placement in enumerate(placements):
                     if placement.engine is backend:
-                        other = self.place(placement.step, {backend.name: refusal})
+                        other = self.place(placement.step, {**passed_over, backend.name: refusal})
                         placements[position] = (
                             other if other.backend == following.name else placement
                         )

@@ -10,6 +10,7 @@ from litelower.planning import policy
 from litelower.planning.partitioner import Stage, partition
 from litelower.planning.placement import Placement, Placer
 from litelower.planning.registry import Backends
+from litelower.planning.stretches import Stretch
 from litelower_lowering.analysis.entries import Resizes, analyse
 from litelower_lowering.analysis.memory import check_planned_memory
 from litelower_lowering.backends.base import Refusal
@@ -83,7 +84,8 @@ class Plan:
         self.initialisers = [g for g in analysis.initialisers if not self._errors_in(g.walk())]
 
     def plan_graph(self, graph: Graph) -> GraphPlan:
-        placements = self.placer.place_all(graph.steps)
+        too_costly = graph.too_costly if isinstance(graph, Stretch) else {}
+        placements = self.placer.place_all(graph.steps, too_costly)
         stages = partition(placements, graph.outputs)
         if self.placer.prefers_speed and (moved := self._absorb_slivers(stages)):
             placements = [moved.get(placement, placement) for placement in placements]

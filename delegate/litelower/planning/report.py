@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import groupby
 from typing import Any, Literal
 
+from litelower.planning.partitioner import Stage
 from litelower.planning.placement import Placement, Status
 from litelower.planning.plan import InputShapes, Plan, check_signature_names, resolve_shapes
 from litelower.planning.registry import Backends
+from litelower.planning.stretches import StretchEngine
 from litelower_lowering.backends.numpy import NumpyBackend
 from litelower_lowering.ir.steps import Graph, Step
 from litelower_lowering.ir.values import Value
@@ -57,6 +60,8 @@ class NodeReport:
     since: str | None = None  # the first TensorFlow Lite release that has that version
     is_dynamic_range: bool = False  # it has float activations and quantized weights
     calls: tuple[int, ...] = ()  # subgraphs
+    # It is dynamic, and compiled for the shapes of a call. `partition` is for the declared ones.
+    is_compiled_by_call: bool = False
 
     @property
     def label(self) -> str:
@@ -185,9 +190,9 @@ def describe(plan: Plan) -> Report:
                 placement = Placement(step, "delegated", caller.engine)
             placements[graph.index, step.index].append(placement)
         for stage in planned.stages:
-            steps = stage.partition.steps
-            if steps[0] not in inlined:
-                engine = stage.engine.name if stage.engine else "host"
+            if stage.partition.steps[0] in inlined:
+                continue
+            for engine, steps in _parts(plan, stage):
                 entry = PartitionReport(graph.index, engine, tuple(step.index for step in steps))
                 position = partitions.setdefault(entry, len(partitions))
                 partition_of.update(dict.fromkeys(steps, position))
@@ -202,6 +207,24 @@ def describe(plan: Plan) -> Report:
         signatures=tuple(SignatureReport(s.key, s.subgraph, s.inputs, s.outputs) for s in sound),
         state=tuple(_state(plan).values()),
     )
+
+
+def _parts(plan: Plan, stage: Stage) -> Iterator[tuple[str, Sequence[Step]]]:
+    """What runs a stage. A stretch of dynamic nodes is told as it runs for its declared shapes."""
+    engine, steps = stage.engine, stage.partition.steps
+    stretch = engine.as_declared(stage.partition) if isinstance(engine, StretchEngine) else None
+    if stretch is None:
+        yield engine.name if engine else "host", steps
+        return
+    originals = dict(zip(stretch.steps, steps, strict=True))
+    for inner in plan.plan_graph(stretch).stages:
+        for name, run in groupby(inner.placements, _runner):
+            yield name, [originals[placement.step] for placement in run]
+
+
+def _runner(placement: Placement) -> str:
+    is_definition = isinstance(placement.engine, NumpyBackend)
+    return placement.backend or (NumpyBackend.name if is_definition else "host")
 
 
 def _inlined(plan: Plan) -> dict[Step, Placement]:
@@ -282,6 +305,7 @@ def _node(placements: Sequence[Placement], partition_of: dict[Step, int]) -> Nod
         version=step.node.version,
         since=release and ".".join(map(str, release if release[2] else release[:2])),
         is_dynamic_range=_is_dynamic_range(step),
+        is_compiled_by_call=isinstance(worst.engine, StretchEngine),
         calls=tuple(
             dict.fromkeys(
                 index

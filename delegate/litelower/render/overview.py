@@ -95,7 +95,12 @@ def _quantization(tensor: TensorReport) -> str:
 
 def facts(report: Report) -> list[tuple[str, str]]:
     """A label and a sentence for each thing that matters to whoever runs or ships the model."""
-    found = {"needs": _release(report), "arithmetic": _arithmetic(report), "state": _state(report)}
+    found = {
+        "needs": _release(report),
+        "arithmetic": _arithmetic(report),
+        "state": _state(report),
+        "shapes": _shapes(report),
+    }
     return [(label, text) for label, text in found.items() if text]
 
 
@@ -134,6 +139,16 @@ def _state(report: Report) -> str:
     return (
         f"each call carries on from the last, through {_some(held)} ({_where(nodes)}); "
         "reset() starts afresh"
+    )
+
+
+def _shapes(report: Report) -> str:
+    if not (nodes := [node for node in report.nodes if node.is_compiled_by_call]):
+        return ""
+    return (
+        f"the plan of {words.counted(len(nodes), 'dynamic node')} ({words.node_spans(nodes)}) is "
+        "for their declared shapes; with others they run on numpy, unless the call is large "
+        "enough to repay compiling them"
     )
 
 

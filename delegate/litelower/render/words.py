@@ -68,7 +68,8 @@ def verdict(report: Report) -> str:
     if severities["error"]:
         return f"Refused: {counted(severities['error'], 'error')}."
     counts = report.counts
-    on_host = sum(report.runs_on(node) == "host" for node in report.nodes)
+    fallen = (node for node in report.nodes if node.status == "unsupported")
+    on_host = sum(report.runs_on(node) != "numpy" for node in fallen)
     by_definition = counts["unsupported"] - on_host
     remarks = [
         on_host and f"{counted(on_host, 'node')} on the host",

@@ -41,8 +41,9 @@ SUBGRAPH_CALL = Code(
 DYNAMIC_SHAPE = Code(
     "dynamic-shape",
     "warning",
-    "The node's output shape depends on run-time values, so no back end can compile it. It is "
-    "checked and run by its NumPy definition at each call, which is slower.",
+    "The node's output shape depends on run-time values, so it is checked at each call. The node "
+    "where that begins runs by its NumPy definition, which is slower. Those after it run compiled "
+    "for their declared shapes, and for any call that is large enough to repay compiling.",
 )
 UNKNOWN_OPERATOR = Code(
     "unknown-operator",

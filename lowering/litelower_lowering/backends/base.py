@@ -83,6 +83,10 @@ class Backend(ABC):
         """A recipe that has LiteRT's own kernel run a refused node inside one of its partitions."""
         return None
 
+    def setup_seconds(self, step: Step) -> float:
+        """Roughly what compiling a node costs, which a call with new shapes has to win back."""
+        return 0.05
+
     # Only the default plan asks these four. A list of back ends is obeyed as it stands.
 
     def standing(self) -> Standing:

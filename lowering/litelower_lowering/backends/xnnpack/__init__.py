@@ -52,5 +52,8 @@ class XnnpackBackend(Backend):
         """A node that XNNPACK leaves alone can share its interpreter, and so split no partition."""
         return None if refusal.is_hazard else NestedNodes([canonical(step)], on_host=True)
 
+    def setup_seconds(self, step: Step) -> float:
+        return 4e-4 + 2e-9 * sum(value.nbytes for value in step.operands if value.is_constant)
+
     def seconds(self, step: Step) -> float:
         return 8e-12 * count_operations(step) + 4e-10 * sum(value.size for value in step.outputs)
