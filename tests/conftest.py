@@ -14,7 +14,6 @@ ON_THE_OLDEST_LITERT = (
     "tests/api/test_drop_in.py",
     "tests/backends/test_xnnpack.py",
     "tests/models/test_external_weights.py",
-    "tests/ops/test_custom_operators.py",
 )
 
 

@@ -163,6 +163,7 @@ def test_names_are_never_guessed():
         ("Our test set\n\nEtikett;Bild\n", "{name};{windows};;", "cp1252"),
         ("\tpath\tsplit\tLabel\tclass_id\n", "7\t{file}\ttest\t{name}\t0", "utf-16"),
         ("", "{file} {number}", "utf-8"),
+        ("size,path,class\nkB,-,-\n", "1,{file},{number}", "utf-8"),
         ("path,target\n", "{file},{number}.0\n,", "utf-8"),
         ("# file, label\n", "{file}, {label}", "utf-8"),
     ],

@@ -93,6 +93,14 @@ print(*outputs[0].read(5, np.float32))
     assert ours == ["litelower.compiled_model True", theirs[1]]
 
 
+def test_an_installed_tflite_runtime_gives_ours():
+    if not (executable := os.environ.get("LITELOWER_TFLITE_RUNTIME_PYTHON")):
+        pytest.skip("LITELOWER_TFLITE_RUNTIME_PYTHON is not set")
+    forms = LITERT_FORMS + TENSORFLOW_FORMS
+    script = f"import litelower\nlitelower.install()\n{using(forms)}"
+    assert python(script, executable) == expected(forms)
+
+
 # As if TensorFlow were not installed, whether or not it is.
 WITHOUT_TENSORFLOW = """
 import sys

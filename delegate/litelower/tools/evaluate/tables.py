@@ -45,7 +45,8 @@ def read_table(path: Path) -> tuple[list[Path], list[str]]:
         )
     column = _file_column(first)
     start = next(i for i, (_, cells) in enumerate(rows) if _is_sample(path, cells, column))
-    titles = next((cells for _, cells in reversed(rows[:start]) if len(cells) > 1), [])
+    above = (cells for _, cells in reversed(rows[:start]) if len(cells) > 1)
+    titles = max(above, key=lambda cells: bool(_titled(cells, column)), default=[])
     body = [row for row in rows[start:] if row[1] != titles]  # tables may have been joined
     label = _label_column(path, titles, body, column)
     entries = []
@@ -98,14 +99,19 @@ def _file_column(cells: Sequence[str]) -> int:
     return next(found, -1) if sum(map(bool, cells)) > 1 else -1
 
 
-def _label_column(path: Path, titles: Sequence[str], body: Sequence[_Row], files: int) -> int:
+def _titled(titles: Sequence[str], files: int) -> list[int]:
+    """The columns with the best title for labels."""
     plain = [re.sub(r"[\W_]+", " ", title).strip().casefold() for title in titles]
     for pattern in _TITLES:
         named = [i for i, title in enumerate(plain) if i != files and re.fullmatch(pattern, title)]
-        if len(named) == 1:
-            return named[0]
         if named:
-            break
+            return named
+    return []
+
+
+def _label_column(path: Path, titles: Sequence[str], body: Sequence[_Row], files: int) -> int:
+    if len(named := _titled(titles, files)) == 1:
+        return named[0]
     # Only where a label is cut at its own commas do rows differ in length.
     width = len(titles) or min(len(cells) for _, cells in body)
     filled = {i for _, cells in body for i, cell in enumerate(cells[: max(width, 2)]) if cell}

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import import_module, util
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -44,11 +44,18 @@ def start() -> None:
     # The real tflite_runtime.interpreter is never needed, and does not load beside NumPy 2.
     names = {"tflite_runtime.interpreter"}
     for package in ("tflite_runtime", "tensorflow"):
-        if not sys.modules.get(package) and not util.find_spec(package):
+        if not _is_installed(package):
             names.update(name for name in _CONTENTS if name.partition(".")[0] == package)
     sys.meta_path.insert(0, _StandInFinder(names))
     if "tensorflow" in names:
         _answer_import_statements()
+
+
+def _is_installed(package: str) -> bool:
+    try:
+        return bool(sys.modules.get(package) or util.find_spec(package))
+    except ImportError:  # from a finder that keeps it out
+        return False
 
 
 class _StandIn(ModuleType):
@@ -117,7 +124,8 @@ def _answer_import_statements() -> None:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> ModuleType:
-        if name in _CONTENTS and name.startswith("tensorflow") and not level:
+        is_asked = name in _CONTENTS and name.startswith("tensorflow") and not level
+        if is_asked and not PathFinder.find_spec("tensorflow"):  # the path may have grown
             if _wants_lite(globals or sys._getframe(1).f_globals):
                 return _stand_in(name if fromlist else "tensorflow")
             raise ModuleNotFoundError("No module named 'tensorflow'", name="tensorflow")

@@ -40,7 +40,9 @@ class Detector:
         def real(position: int) -> Array:
             return to_real(outputs[position], self.values[position]).ravel()
 
-        scores = real(self.scores)[: None if self.count is None else round(real(self.count)[0])]
+        scores = real(self.scores)
+        if self.count is not None:
+            scores = scores[np.arange(scores.size) < np.rint(real(self.count)[:1].sum())]
         numbers = real(self.boxes).reshape(-1, 4)[:, self.format.order]
         first, second = (half / self.size for half in np.hsplit(numbers, 2))
         if self.format.kind == "center":
@@ -49,7 +51,8 @@ class Detector:
             second = first + second
         boxes, classes = np.hstack([first[:, ::-1], second[:, ::-1]]), real(self.classes)
         for place in np.argsort(-scores, kind="stable"):
-            yield round(classes[place]), float(scores[place]), tuple(boxes[place].tolist())
+            if np.isfinite(classes[place]):
+                yield round(classes[place]), float(scores[place]), tuple(boxes[place].tolist())
 
 
 def find_detector(graph: Graph, metadata: Metadata, origins: Origins) -> Detector | None:
