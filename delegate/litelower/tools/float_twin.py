@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from litelower.tools.media.encoding import to_real
 from litelower_lowering.ir.definition import QUANTIZED
-from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.steps import Graph, Step
 from litelower_lowering.ops.common.contraction import real_weights
+from litelower_lowering.rewrite.editing import copy_model
 from litelower_models.format import storage
-from litelower_models.graph import Model
+from litelower_models.graph import Model, Tensor
 
 
 def is_dynamic_range(step: Step) -> bool:
@@ -39,3 +40,29 @@ def float_twin(model: Model, steps: Iterable[Step]) -> Model:
                 twin.data = storage.encode(real, "float32")
             subgraphs[value.subgraph].tensors[value.index] = twin
     return replace(model, subgraphs=subgraphs, source=None)
+
+
+def with_plain_weights(model: Model, graphs: Iterable[Graph]) -> Model:
+    """`model` with float32 constants in place of those that DEQUANTIZE or DENSIFY expand.
+
+    Its nodes must lie where those of `graphs` do. Tensors keep their indices.
+    """
+    result = copy_model(model)
+    for graph in {graph.index: graph for graph in graphs}.values():
+        subgraph = result.subgraphs[graph.index]
+        expanders = [
+            step
+            for step in graph.steps
+            if step.name in ("DEQUANTIZE", "DENSIFY")
+            and step.verdict == "folded"
+            and step.output not in graph.outputs
+        ]
+        for step in expanders:
+            data = storage.encode(step.output.array, step.output.type)
+            subgraph.tensors[step.output.index].data = data
+        dropped = {step.index for step in expanders}
+        subgraph.nodes = [node for i, node in enumerate(subgraph.nodes) if i not in dropped]
+        read = {*subgraph.outputs, *(index for node in subgraph.nodes for index in node.inputs)}
+        for value in (step.input() for step in expanders if step.input().index not in read):
+            subgraph.tensors[value.index] = Tensor(value.tensor.name, "int8", (0,), has_rank=True)
+    return result

@@ -22,7 +22,15 @@ FLOAT_TOLERANCE = 1e-3  # several float nodes
 DYNAMIC_RANGE_TOLERANCE = 4e-2  # LiteRT's own paths are about 1e-2 apart on one such node
 QUANTIZED_TOLERANCE = 5e-2  # and 3% or more on a whole quantized network
 LARGEST_TOLERANCE = 0.5  # zeros are 1 away from anything, so no spread may excuse them
-CONVERSION_TOLERANCES = {"none": FLOAT_TOLERANCE, "float16": 2e-2, "dynamic": 0.2, "int8": 0.3}
+CONVERSION_TOLERANCES = {
+    "none": FLOAT_TOLERANCE,
+    "float16": 2e-2,
+    "dynamic": 0.2,
+    "int4": 0.3,
+    "int8": 0.15,
+    "int16": 0.1,
+}
+UNMENDED_INT8_TOLERANCE = 0.3  # TensorFlow's own result, where nothing is installed to improve it
 MOST_CHANGED_ANSWERS = 0.05  # the share of samples whose top class a conversion may change
 
 _UNLIKE_RANGES = 8  # the ratio of peaks at which slices of a tensor count as separate parts
@@ -168,6 +176,11 @@ def _joined(arrays: Sequence[Array], value: Value | None) -> Array:
 
 def _is_flat(array: Array) -> bool:
     return bool((array == array.flat[0]).all())
+
+
+def small_parts(calls: Array) -> Iterator[Array]:
+    """Masks of the parts that `difference` would judge by themselves, were they lost."""
+    return (where for _, where in _parts(calls, calls, np.abs(calls), 0))
 
 
 def _parts(a: Array, b: Array, gaps: Array, rounding: float) -> Iterator[tuple[str, Array]]:
