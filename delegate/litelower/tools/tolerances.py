@@ -99,6 +99,16 @@ def changed_answers(first: Sequence[Array], second: Sequence[Array]) -> float:
     return float((lead > _NEAR_TIE * np.ptp(a)).mean())
 
 
+def quantization_problem(found: Difference, tolerance: float, changed: float) -> str | None:
+    """Why an output is too far from the float model's. `changed` is from `changed_answers`."""
+    if (problem := found.beyond(tolerance)) or changed <= MOST_CHANGED_ANSWERS:
+        return problem
+    return (
+        f"its top class changes in {changed:.0%} of the samples, at a relative RMS error of "
+        f"{found.error:.2g}"
+    )
+
+
 def is_quantized(steps: Iterable[Step]) -> bool:
     """Whether any of them rounds to quantization steps, here or in the subgraphs that it calls."""
     return any(

@@ -13,7 +13,6 @@ __all__ = ["LayerDamage", "Study", "rank_layers"]
 
 _MOST_RANKED = 10
 _MOST_RANKED_IF_LARGE = 5  # each takes a run of the model
-_LARGE_WORK = 1e9
 _HARMFUL = 0.05  # the least damage that is blamed on a cause
 _NEGLIGIBLE = 1e-4  # of the energy of all noises
 
@@ -49,7 +48,7 @@ def rank_layers(
             layers.setdefault(found.made, []).append((noise, found))
     worst = sorted(layers.items(), key=lambda item: -sum(noise.energy for noise, _ in item[1]))
     ranked = []
-    for made, parts in worst[: _MOST_RANKED_IF_LARGE if study.work > _LARGE_WORK else _MOST_RANKED]:
+    for made, parts in worst[: _MOST_RANKED_IF_LARGE if study.is_large else _MOST_RANKED]:
         damage, found = study.measure(noise for noise, _ in parts), parts[0][1]
         is_telling = is_real_data or found.cause not in ("clipped-range", "wide-range", "rounding")
         stands_out = error > tolerance or damage > error / math.sqrt(2)

@@ -45,7 +45,7 @@ class Explainer:
     def _of_tensor(self, noise: Noise) -> Explanation:
         value, made = noise.value, self._origin(noise.value)
         assert value.quant
-        (low, high), (lowest, highest) = real_range(value), self._extremes(value)
+        (low, high), (lowest, highest) = real_range(value), self._study.extremes.range(value.index)
         held, seen = f"{low:.3g} to {high:.3g}", f"{lowest:.3g} to {highest:.3g}"
         if noise.clipped > noise.independent / 2:
             detail = f"its values run from {seen}, but it holds only {held}"
@@ -95,13 +95,7 @@ class Explainer:
         return value
 
     def _peaks(self, value: Value) -> Array:
-        if value.index not in self._study.lows:
-            return np.zeros(1)
-        return np.maximum(-self._study.lows[value.index], self._study.highs[value.index])
-
-    def _extremes(self, value: Value) -> tuple[float, float]:
-        lows, highs = self._study.lows.get(value.index), self._study.highs.get(value.index)
-        return (0, 0) if lows is None or highs is None else (float(lows.min()), float(highs.max()))
+        return self._study.extremes.peaks(value.index)
 
     def _unlike(self, made: Value) -> Explanation | None:
         step = self._writers.get(made)

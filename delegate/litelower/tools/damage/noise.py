@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from litelower.tools.damage.extremes import Extremes
 from litelower.tools.damage.gradients import pull_back
 from litelower.tools.damage.reference import in_floats, stored_form, with_source_weights
 from litelower.tools.damage.running import MOVES, RealRunner, plan_for, spaced, work
@@ -24,6 +25,7 @@ from litelower_models.format.storage import integer_range
 from litelower_models.graph import Array, Model, Node, Subgraph
 
 _WORK_BUDGET = 4e9  # for the samples that are studied, in multiplications of one pass
+_LARGE_WORK = 1e9
 _FEWEST_SAMPLES, _MOST_SAMPLES = 2, 32
 _PROBES = 2  # random directions in the outputs, for each sample
 _LARGEST_ENERGY = 1e6
@@ -69,6 +71,7 @@ class Study:
         self.graph = plan_for(quantized, self._index, calls[0]).entries[self._index]
         self.writers = {value: step for step in self.graph.steps for value in step.outputs}
         self.work = work(self.graph)
+        self.is_large = self.work > _LARGE_WORK
         count = min(max(int(_WORK_BUDGET / self.work), _FEWEST_SAMPLES), _MOST_SAMPLES)
         chosen = range(min(count, len(calls))) if self.graph.state else spaced(len(calls), count)
         self.calls = [calls[position] for position in chosen]
@@ -82,9 +85,7 @@ class Study:
             self.reference = every if is_wrong else near
         self._exact = self._outputs(self.reference)
         self.noises = list(self._find_noises())
-        # For each tensor, the extremes of each slice along its last axis.
-        self.lows: dict[int, Array] = {}
-        self.highs: dict[int, Array] = {}
+        self.extremes = Extremes()
         with np.errstate(all="ignore"):
             self._estimate()
 
@@ -145,7 +146,7 @@ class Study:
 
         for call in self.calls:
             tensors = run.tensors(call)
-            self._note_extremes(tensors)
+            self.extremes.note(tensors)
             gradients = {}
             for index in _judged(run.graph, len(self.graph.outputs)):
                 if index not in weights or weights[index].shape != tensors[index].shape:
@@ -176,15 +177,6 @@ class Study:
             weight = 1 / math.sqrt(energy * _PROBES) if energy else 0
             weights = np.where(where[0], np.maximum(weights, weight), weights)
         return weights
-
-    def _note_extremes(self, tensors: dict[int, Array]) -> None:
-        for index, array in tensors.items():
-            if array.dtype.kind == "f" and array.size:
-                rows = array.reshape(-1, array.shape[-1] if array.ndim else 1)
-                low, high = rows.min(0), rows.max(0)
-                if index in self.lows and self.lows[index].shape == low.shape:
-                    low, high = np.fmin(low, self.lows[index]), np.fmax(high, self.highs[index])
-                self.lows[index], self.highs[index] = low, high
 
 
 def _judged(graph: Graph, count: int) -> set[int]:

@@ -1,0 +1,234 @@
+"""Quantize a float model, check the result, and mend what the check finds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from litelower.planning.plan import Plan
+from litelower.tools.compare.detectors import before_suppression
+from litelower.tools.convert.checking import CONVERSION_MISMATCH
+from litelower.tools.convert.quantize.baseline import Baseline, Data, Verdict
+from litelower.tools.convert.quantize.equalising import equalise
+from litelower.tools.convert.quantize.interface import with_interface
+from litelower.tools.convert.quantize.masks import score_floors, soften_masks
+from litelower.tools.convert.quantize.mechanics import Place, Quantizer
+from litelower.tools.convert.quantize.precisions import STATIC, Layers
+from litelower.tools.convert.quantize.report import Mend, describe, mend_at
+from litelower.tools.convert.quantize.widening import (
+    Attempt,
+    Widening,
+    predicted_count,
+    propose,
+    shortest,
+    suits_int16,
+)
+from litelower.tools.damage import Study, rank_layers
+from litelower.tools.float_twin import with_plain_weights
+from litelower.tools.tolerances import CONVERSION_TOLERANCES, FLOAT_TOLERANCE, Difference
+from litelower_lowering.ir.steps import Step
+from litelower_lowering.rewrite.editing import copy_model
+from litelower_models.diagnostics import Code, Diagnostic, ModelError
+from litelower_models.graph import Model
+
+FLOAT_LAYER = Code(
+    "float-layer",
+    "error",
+    "The target needs integers throughout, and this layer cannot be quantized, so `convert` wrote "
+    "nothing.",
+)
+
+_MARGIN = 0.8  # of the tolerance; mending leaves the rest for inputs that it has not seen
+_HARMLESS = 0.2  # of the tolerance; such a result is left as it is
+_MOST_ROUNDS = 4  # each may widen a layer once more
+_CHEAP_WORK = 5e10  # for one attempt, in multiplications
+_MOST_PRUNED = 8
+_MOST_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Request:
+    mode: str
+    tolerance: float | None
+    keep_float: Sequence[str]
+    io_type: str | None
+    integers_only: bool
+    check: bool
+    is_real_data: bool
+    progress: Callable[[str], None]
+
+    @property
+    def limit(self) -> float:
+        return CONVERSION_TOLERANCES[self.mode] if self.tolerance is None else self.tolerance
+
+    def problems(self, verdict: Verdict, share: float = 1) -> list[str]:
+        return verdict.problems(share * self.limit, self.tolerance is None and self.is_real_data)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    model: Model
+    differences: list[Difference]
+    mends: list[Mend]
+    plain_error: float | None  # of the worst output before any mending
+
+
+def quantize_model(model: Model, source: Model, data: Data, request: Request) -> Quantized:
+    """`model` is `source` after its rewrites. Raises ModelError if no result is close enough."""
+    model = with_plain_weights(model, Plan(model, [], has_own_host=False).graphs)
+    request.progress("calibrating")
+    search = _Search(original := Baseline(model, data), request, source)
+    first, mends = search.attempt(()), list[Mend]()
+    plain_error = first.verdict.error if request.check else None
+    if request.check and request.problems(first.verdict, _HARMLESS):
+        for kind, change in (("mask", soften_masks), ("equalise", equalise)):
+            changed, found = _changed(search.baseline, source, kind, change)
+            if found and original.judge(changed).error <= FLOAT_TOLERANCE:
+                request.progress("calibrating after exact changes")
+                other = _Search(Baseline(changed, data), request, source)
+                again = other.attempt(())
+                # While another fault swamps the outputs, they cannot show a gain.
+                if again.verdict.error < first.verdict.error or request.problems(first.verdict):
+                    search, first, mends = other, again, [*mends, *found]
+    last = search.widen(first) if request.check else first
+    mends += describe(search.layers, first, last, search.kept, source)
+    result = with_interface(last.model, search.baseline, request.io_type)
+    verdict = last.verdict
+    if request.check and request.io_type not in (None, "float32"):
+        verdict = original.judge(result)
+        fix = "leave out --io-type, or choose int16 or float32"
+        if problems := request.problems(verdict):
+            raise ModelError(
+                CONVERSION_MISMATCH(f"with {request.io_type} inputs and outputs, {each}", fix=fix)
+                for each in problems
+            )
+    return Quantized(result, verdict.differences, mends, plain_error)
+
+
+def _changed(
+    baseline: Baseline, source: Model, kind: str, change: Callable[..., Iterator[tuple[Step, str]]]
+) -> tuple[Model, list[Mend]]:
+    model = copy_model(baseline.model)
+    return model, [
+        mend_at(step, source, kind, message)
+        for index, entry in baseline.entries.items()
+        for graph in [model.subgraphs[index]]
+        for step, message in change(entry, graph, set(graph.outputs))
+    ]
+
+
+class _Search:
+    """Attempts on one float model."""
+
+    def __init__(self, baseline: Baseline, request: Request, source: Model) -> None:
+        self.baseline, self._request, self._source = baseline, request, source
+        self.layers = layers = Layers(baseline, request.mode, request.integers_only)
+        self.kept: set[Place] = set()
+        for pattern in request.keep_float:
+            if not (places := layers.matching(pattern)):
+                raise ValueError(
+                    f"--keep-float {pattern!r} matches no layer's name or operator; "
+                    "`litelower inspect` lists them"
+                )
+            self.kept.update(places)
+        self._first = {p: "float" if p in self.kept else layers.first(p) for p in layers.steps}
+        if request.integers_only and (errors := list(self._float_layers())):
+            raise ModelError(errors)
+        if not self.kept and set(self._first.values()) <= {"float"}:
+            raise ValueError(f"the model has no layer that can be quantized to {request.mode}")
+        self._quantize = Quantizer(baseline.model, baseline.entries, self._ranges())
+        self._count = 0
+
+    def attempt(self, widenings: Sequence[Widening]) -> Attempt:
+        self._count += 1
+        self._request.progress(f"quantizing and checking, attempt {self._count}")
+        precisions = dict(self._first)
+        for widening in widenings:  # a layer whose weights are float stays so
+            precisions |= {p: new for p, new in widening.changes.items() if precisions[p] != "float"}
+        model = self._quantize(precisions := self.layers.settled(precisions))
+        verdict = self.baseline.judge(model) if self._request.check else Verdict([], [])
+        return Attempt(precisions, model, verdict, tuple(widenings))
+
+    def widen(self, first: Attempt) -> Attempt:
+        """Raises ModelError if no attempt is within the tolerance."""
+        request, latest = self._request, first
+        if not request.problems(first.verdict):
+            return first
+        aim = _MARGIN * request.limit
+        for _ in range(_MOST_ROUNDS):
+            request.progress("finding the layers that do the damage")
+            studies = self._studies(latest)
+            widenings, total = propose(self.layers, latest.precisions, studies, aim, in_floats=False)
+            likely = widenings[: predicted_count(widenings, total, aim**2)]
+            if not request.integers_only and not suits_int16(self.layers, likely):
+                widenings, _ = propose(self.layers, latest.precisions, studies, aim, in_floats=True)
+            if not widenings:
+                break
+            entries = self.baseline.entries
+            is_cheap = sum(s.work * len(entries[s.graph.index].outputs) for s in studies) < _CHEAP_WORK
+            is_cheap = is_cheap and not any(study.is_large for study in studies)
+
+            def extended(more: Sequence[Widening], done: Attempt = latest) -> Attempt:
+                return self.attempt([*done.widenings, *more])
+
+            latest = shortest(widenings, total, aim, extended, self._is_good, 8 if is_cheap else 2)
+            if self._is_good(latest):
+                return self._pruned(latest) if is_cheap else latest
+        if request.problems(latest.verdict):
+            raise ModelError(self._refusal(latest))
+        return latest
+
+    def _is_good(self, attempt: Attempt) -> bool:
+        return not self._request.problems(attempt.verdict, _MARGIN)
+
+    def _pruned(self, best: Attempt) -> Attempt:
+        """Without the widenings that the others make needless."""
+        for widening in best.widenings[-2::-1] if len(best.widenings) <= _MOST_PRUNED else ():
+            fewer = self.attempt([each for each in best.widenings if each is not widening])
+            best = fewer if self._is_good(fewer) else best
+        return best
+
+    def _studies(self, attempt: Attempt) -> list[Study]:
+        model = before_suppression(attempt.model)
+        return [
+            Study(model, entry.graph, self.baseline.some_calls(index))
+            for index, entry in self.baseline.entries.items()
+        ]
+
+    def _ranges(self) -> dict[Place, tuple[float, float]]:
+        ranges = {}
+        for number, entry in self.baseline.entries.items():
+            floors = score_floors(entry, set(self.baseline.model.subgraphs[number].outputs))
+            for index, value in entry.graph.values.items():
+                if value.type == "float32" and value.tensor.data is None:
+                    if value.is_constant:  # computed from constants, but too large to store
+                        entry.extremes.note({index: value.array})
+                    low, high = entry.extremes.range(index)
+                    ranges[number, index] = max(low, floors.get(index, low)), high
+        return ranges
+
+    def _float_layers(self) -> Iterator[Diagnostic]:
+        fix = "replace the layer with one that has, or convert without --target"
+        for place in (place for place, kind in self._first.items() if kind not in STATIC):
+            message = f"litert-quantizer has no {self._request.mode} form of it"
+            yield self._located(place, FLOAT_LAYER(message, fix=fix))
+
+    def _located(self, place: Place, finding: Diagnostic) -> Diagnostic:
+        step = self.layers.steps[place]
+        return replace(step.locate(finding), node=mend_at(step, self._source, "", "").node)
+
+    def _refusal(self, last: Attempt) -> Iterator[Diagnostic]:
+        request = self._request
+        fix = "if that error is acceptable, raise --tolerance"
+        fix += "; without --target, layers may stay in float" * request.integers_only
+        for problem in request.problems(last.verdict):
+            yield CONVERSION_MISMATCH(f"{problem}, even after mending", fix=fix)
+        for study in self._studies(last):
+            ranked = rank_layers(study, last.verdict.error, request.limit)[:_MOST_NAMED]
+            for layer in (each for each in ranked if each.damage >= ranked[0].damage / 4):
+                message = f"by itself it puts the outputs {layer.damage:.2g} off: {layer.detail}"
+                made = None if layer.node is None else study.graph.steps[layer.node].output.index
+                if made is not None and (place := self.layers.writer((study.graph.index, made))):
+                    yield self._located(place, CONVERSION_MISMATCH(message))
+                else:
+                    yield CONVERSION_MISMATCH(f"{layer}: {message}")
