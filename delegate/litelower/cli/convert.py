@@ -14,7 +14,16 @@ class QuantizeMode(StrEnum):
     none = "none"
     float16 = "float16"
     dynamic = "dynamic"
+    int4 = "int4"
     int8 = "int8"
+    int16 = "int16"
+
+
+class IoType(StrEnum):
+    float32 = "float32"
+    int8 = "int8"
+    uint8 = "uint8"
+    int16 = "int16"
 
 
 def convert(
@@ -30,15 +39,32 @@ def convert(
         int | None, typer.Option("--batch", min=1, metavar="N", help="Fix the batch at this size.")
     ] = None,
     quantize: Annotated[
-        QuantizeMode, typer.Option("--quantize", help="For a Keras file or a SavedModel.")
+        QuantizeMode, typer.Option("--quantize", help="Quantize, check the result, and mend it.")
     ] = QuantizeMode.none,
     calibration: Annotated[
         Path | None,
         typer.Option(
             "--calibration",
             metavar="PATH",
-            help="Typical inputs, which int8 needs: an .npy or .npz file with samples along the "
-            "first axis, or a folder of pictures, sounds or arrays.",
+            help="Typical inputs, which int8 and int16 need: an .npy or .npz file with "
+            "samples along the first axis, or a folder of pictures, sounds or arrays.",
+        ),
+    ] = None,
+    keep_float: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--keep-float",
+            metavar="PATTERN",
+            help="Do not quantize these layers: an operator, a part of a name, or a name with "
+            "wildcards. May be repeated.",
+        ),
+    ] = None,
+    io_type: Annotated[
+        IoType | None,
+        typer.Option(
+            "--io-type",
+            help="The type of an int8 or int16 model's inputs and outputs.  [default: that of "
+            "their layers]",
         ),
     ] = None,
     mean: options.MeanOption = None,
@@ -69,6 +95,8 @@ def convert(
         calibration=calibration,
         preprocessing=options.parse_preprocessing(mean, std, bgr, sample_rate),
         tolerance=tolerance,
+        keep_float=keep_float or (),
+        io_type=io_type.value if io_type else None,
         check=not no_check,
         progress=remark if sys.stderr.isatty() else lambda stage: None,
     )

@@ -6,20 +6,25 @@ import io
 import os
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from litelower.planning.plan import InputShapes, Plan, resolve_shapes
 from litelower.stock import predict_stock
+from litelower.tools.convert.calibration import entry_calls
 from litelower.tools.convert.checking import check_rewrite
 from litelower.tools.convert.job import Calibration, Job, needs_tensorflow
+from litelower.tools.convert.quantize import Request, quantize_model, require_floats
+from litelower.tools.convert.quantize.report import Mend
 from litelower.tools.convert.worker import translate
+from litelower.tools.extras import is_installed, require
 from litelower.tools.media.samples import Preprocessing
 from litelower.tools.tolerances import CONVERSION_TOLERANCES, Difference
 from litelower_lowering.litert.stock import LITERT_ERRORS, Session
 from litelower_lowering.rewrite import Change, rewrite_model
+from litelower_lowering.rewrite.metadata import refresh_metadata
 from litelower_models.files import refuse_to_overwrite, write_atomically
 from litelower_models.format.reader import ModelSource, read_model
 from litelower_models.format.writer import write_model
@@ -44,6 +49,8 @@ class Conversion:
     before: Summary  # of the .tflite source, or of what TensorFlow made
     after: Summary
     stock_refusal: str | None  # why stock LiteRT still cannot load the result
+    mends: tuple[Mend, ...] = ()  # what keeps a quantized result accurate
+    plain_error: float | None = None  # of the worst output, had nothing been mended
 
     def as_dict(self) -> dict[str, Any]:
         fields = {name: value for name, value in asdict(self).items() if name != "content"}
@@ -60,17 +67,27 @@ def convert(
     calibration: Calibration | None = None,
     preprocessing: Preprocessing | None = None,
     tolerance: float | None = None,
+    keep_float: str | Sequence[str] = (),
+    io_type: str | None = None,
+    target: str = "xnnpack",
     check: bool = True,
     progress: Callable[[str], None] = lambda stage: None,
 ) -> Conversion:
     """Convert a .tflite model, a .keras or .h5 file, or a SavedModel folder.
 
     `tolerance` is the largest relative RMS error of an output, and by default suits `quantize`.
+    A quantized result that is further off is mended. `keep_float` names layers to leave alone.
     Raises ModelError, and writes nothing, if the result is ill-formed or differs from the source.
     """
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     is_foreign = path is not None and needs_tensorflow(path)
     _check_arguments(quantize, calibration, batch, is_foreign)
+    patterns = [keep_float] if isinstance(keep_float, str) else list(keep_float)
+    is_micro, has_data = target.strip().lower() == "micro", calibration is not None
+    request = Request(quantize, tolerance, patterns, io_type, is_micro, check, has_data, progress)
+    is_due, preprocessing = quantize != "none", preprocessing or Preprocessing()
+    if is_due and (request.is_beyond_tensorflow or not is_foreign):
+        require("quantize", "quantizing this way" if is_foreign else "quantizing a .tflite model")
     inputs = [path] if path else []
     inputs += [Path(calibration)] if isinstance(calibration, str | os.PathLike) else []
     if output is not None:
@@ -78,16 +95,23 @@ def convert(
     changes, differences = list[Change](), list[Difference]()
     if path and is_foreign:
         progress("converting with TensorFlow")
-        settings = (calibration, preprocessing or Preprocessing(), check, tolerance)
-        translation = translate(Job(path, quantize, input_shapes, batch, *settings))
+        settings = (calibration, preprocessing, check, tolerance)
+        mending = (is_installed("quantize"), request.is_beyond_tensorflow)
+        translation = translate(Job(path, quantize, input_shapes, batch, *settings, *mending))
+        is_due &= not translation.is_quantized
         source, differences = translation.content, translation.differences
         changes = [Change("shape", note) for note in translation.notes]
     model = read_model(source)
+    if is_due:
+        require_floats(model)
     if output is not None:
         refuse_to_overwrite(Path(output), model.weight_files)
     changes += [Change("repair", f"took in the weights of {f.name}") for f in model.weight_files]
     progress("rewriting")
-    rewritten = rewrite_model(model, resolve_shapes(model, input_shapes), batch)
+    rewritten = rewrite_model(model, resolve_shapes(model, input_shapes), batch, target)
+    data = {}
+    if is_due:  # bad data is refused before the long part
+        data = entry_calls(rewritten.model, rewritten.sample_shapes[0], calibration, preprocessing)
     content = _file_content(rewritten.model, model)
     result = read_model(content)
     Plan(result, [], rewritten.sample_shapes[0], has_own_host=False).raise_for_errors()
@@ -95,13 +119,24 @@ def convert(
         progress("comparing")
         found = check_rewrite(result, rewritten, tolerance)
         differences = differences or found
+    changes += rewritten.changes
+    mends, plain_error = list[Mend](), None
+    if is_due:
+        quantized = quantize_model(rewritten.model, model, data, request)
+        mends, plain_error = quantized.mends, quantized.plain_error
+        changes += refresh_metadata(rewritten.model, quantized.model)
+        # Some nodes trouble the target only in their quantized form.
+        content = _file_content(rewrite_model(quantized.model, target=target).model, model)
+        result, differences = read_model(content), quantized.differences
     conversion = Conversion(
         content,
-        (*changes, *rewritten.changes),
+        tuple(changes),
         tuple(differences),
         _summarise(model),
         _summarise(result),
         _stock_refusal(content),
+        tuple(mends),
+        plain_error,
     )
     if output is not None:
         write_atomically(output, content, inputs=inputs)
@@ -114,12 +149,8 @@ def _check_arguments(
     if quantize not in CONVERSION_TOLERANCES:
         modes = ", ".join(CONVERSION_TOLERANCES)
         raise ValueError(f"quantize must be one of {modes}, not {quantize!r}")
-    if quantize != "none" and not is_foreign:
-        raise ValueError("only a .keras or .h5 file or a SavedModel can be quantized")
-    if quantize == "int8" and calibration is None:
-        raise ValueError("int8 needs typical inputs to find its ranges; give --calibration")
-    if calibration is not None and not is_foreign:
-        raise ValueError("calibration data is for a .keras or .h5 file or a SavedModel")
+    if calibration is not None and quantize == "none" and not is_foreign:
+        raise ValueError("calibration data is for --quantize, or for checking a Keras source")
     if batch is not None and batch < 1:
         raise ValueError(f"the batch must be 1 or more, not {batch}")
 

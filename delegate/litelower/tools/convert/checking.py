@@ -18,10 +18,11 @@ from litelower.tools.media.encoding import to_real, to_stored
 from litelower.tools.tolerances import (
     CONVERSION_TOLERANCES,
     FLOAT_TOLERANCE,
-    MOST_CHANGED_ANSWERS,
+    UNMENDED_INT8_TOLERANCE,
     Difference,
     changed_answers,
     difference,
+    quantization_problem,
 )
 from litelower_lowering.ir.steps import Graph
 from litelower_lowering.ops.common.contraction import Contraction
@@ -165,7 +166,9 @@ def check_translation(
     model: Model, examples: Callable[[str], Iterator[tuple[Tensors, Tensors]]], job: Job
 ) -> list[Difference]:
     """`examples` gives a signature's calls, each with the outputs that the source computes."""
-    limit = CONVERSION_TOLERANCES[job.quantize] if job.tolerance is None else job.tolerance
+    is_final = job.quantize == "int8" and not job.can_mend
+    default = UNMENDED_INT8_TOLERANCE if is_final else CONVERSION_TOLERANCES[job.quantize]
+    limit = default if job.tolerance is None else job.tolerance
     counts_answers = job.tolerance is None and job.calibration is not None
     problems = []
     for signature in model.signatures:
@@ -173,14 +176,8 @@ def check_translation(
         for name in signature.outputs:
             theirs, ours = ([call[name] for call in calls] for calls in (expected, actual))
             found = difference(name, theirs, ours)
-            problem = found.beyond(limit)
-            share = changed_answers(theirs, ours) if counts_answers and not problem else 0
-            if share > MOST_CHANGED_ANSWERS:
-                problem = (
-                    f"its top class changes in {share:.0%} of the samples, at a relative RMS "
-                    f"error of {found.error:.2g}"
-                )
-            problems.append((found, problem))
+            share = changed_answers(theirs, ours) if counts_answers and not found.mismatch else 0
+            problems.append((found, quantization_problem(found, limit, share)))
     _raise_for_mismatch(problems)
     return [found for found, _ in problems]
 

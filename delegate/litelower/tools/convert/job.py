@@ -36,6 +36,8 @@ class Job:
     preprocessing: Preprocessing
     check: bool
     tolerance: float | None
+    can_mend: bool = False  # a float result will be quantized afterwards
+    needs_quantizer: bool = False  # TensorFlow's own quantization is not even tried
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Translation:
     content: bytes
     differences: list[Difference]  # of each output from the source's; empty if unchecked
     notes: list[str]
+    is_quantized: bool
 
 
 def needs_tensorflow(path: Path) -> bool:

@@ -12,11 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from litelower.tools.convert.calibration import read_calibration
-from litelower.tools.convert.checking import check_translation, random_calls
+from litelower.tools.convert.checking import CONVERSION_MISMATCH, check_translation, random_calls
 from litelower.tools.convert.job import TENSORFLOW_FAILED, Job, Tensors, Translation, check_source
 from litelower.tools.convert.sources import Inputs, KerasSource, SavedModelSource, Source
 from litelower_lowering.litert import child
-from litelower_models.diagnostics import ModelError
+from litelower_models.diagnostics import Diagnostic, ModelError
 from litelower_models.format.reader import read_model
 from litelower_models.format.writer import write_model
 from litelower_models.graph import Model
@@ -50,6 +50,24 @@ def run(job: Job) -> Translation:
 def _translate(job: Job) -> Translation:
     notes: list[str] = []
     source = _load(job, notes)
+    if job.quantize != "none" and not job.needs_quantizer:
+        try:
+            return _translate_loaded(source, job, list(notes))
+        except ModelError as error:
+            if not job.can_mend:
+                raise ModelError(map(_with_hint, error.diagnostics)) from None
+    tolerance = job.tolerance if job.quantize == "none" else None
+    return _translate_loaded(source, replace(job, quantize="none", tolerance=tolerance), notes)
+
+
+def _with_hint(finding: Diagnostic) -> Diagnostic:
+    if finding.code != CONVERSION_MISMATCH("").code:
+        return finding
+    hint = "with pip install 'litelower[quantize]', convert mends such a loss"
+    return replace(finding, fix=f"{hint}; {finding.fix}" if finding.fix else hint)
+
+
+def _translate_loaded(source: Source, job: Job, notes: list[str]) -> Translation:
     signatures = {
         key: _sized(inputs, job, is_first=position == 0)
         for position, (key, inputs) in enumerate(source.signatures.items())
@@ -75,7 +93,7 @@ def _translate(job: Job) -> Translation:
             yield inputs, {names.get(n, n): array for n, array in source.call(key, inputs).items()}
 
     differences = check_translation(model, examples, job) if job.check else []
-    return Translation(write_model(model), differences, notes)
+    return Translation(write_model(model), differences, notes, job.quantize != "none")
 
 
 def _load(job: Job, notes: list[str]) -> Source:
@@ -86,8 +104,8 @@ def _load(job: Job, notes: list[str]) -> Source:
         source = KerasSource(path)
     except Exception as error:
         raise ValueError(f"TensorFlow cannot load {job.source}: {_gist(error)}") from None
-    if job.quantize == "int8" and source.unroll():
-        notes.append("recurrent layers are unrolled, as TensorFlow cannot calibrate a loop")
+    if job.quantize in ("int8", "int16") and source.unroll():
+        notes.append("recurrent layers are unrolled, as a loop cannot be calibrated")
     return source
 
 

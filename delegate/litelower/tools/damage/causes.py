@@ -15,7 +15,7 @@ from litelower_models.graph import Array
 
 Cause = Literal[
     "outlier-channel", "clipped-range", "unlike-tensors", "wide-range", "fixed-scale",
-    "outlier-weights", "wrong-weights", "rounding",
+    "coarse-table", "outlier-weights", "wrong-weights", "rounding",
 ]  # fmt: skip
 
 _UNLIKE = 8  # the ratio of ranges from which the smaller has lost three of its bits
@@ -56,6 +56,10 @@ class Explainer:
         if step and step.name in ("SOFTMAX", "LOGISTIC", "TANH"):
             detail = f"its scale is fixed at 1/{1 / value.quant.scale:.0f}, whatever its values"
             return Explanation(made, "fixed-scale", detail)
+        if table := self._study.table_behind(value):
+            first, last = real_range(table.input())
+            detail = f"LiteRT's int16 kernel has 513 entries for {first:.3g} to {last:.3g}"
+            return Explanation(made, "coarse-table", detail)
         if high - low > _UNLIKE * (max(highest, 0) - min(lowest, 0)):
             detail = f"it holds {held}, but its values only run from {seen}"
             return Explanation(made, "wide-range", detail)
@@ -77,9 +81,10 @@ class Explainer:
             if found := self._channel(self._noises.get(made) or Noise(made, False)):
                 return found
         for stored, real, exact in constants[:1]:
-            is_kept = exact != 0
+            if not (is_kept := exact != 0).any():
+                break
             typical = np.median(np.abs(real - exact)[is_kept] / np.abs(exact[is_kept]))
-            if is_kept.any() and typical > _COARSE_WEIGHTS * (1 + (stored.type == "int4")):
+            if typical > _COARSE_WEIGHTS * (1 + (stored.type == "int4")):
                 detail = f"a few large weights leave a typical one {typical:.0%} off"
                 return Explanation(noise.value, "outlier-weights", detail)
         kind = constants[0][0].type if constants else "rounded"
@@ -141,8 +146,8 @@ class Explainer:
         peaks = self._peaks(made)
         live = np.sort(peaks[peaks > 0])
         detail = (
-            f"channel {channel} reaches {peaks[channel]:.3g}, and a typical one "
-            f"{live[(len(live) - 1) // 2]:.3g}"
+            f"{'channel' if made.rank > 1 else 'element'} {channel} reaches "
+            f"{peaks[channel]:.3g}, and a typical one {live[(len(live) - 1) // 2]:.3g}"
         )
         return self._unlike(made) or Explanation(made, "outlier-channel", detail)
 

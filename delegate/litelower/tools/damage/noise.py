@@ -13,7 +13,7 @@ from litelower.tools.damage.gradients import pull_back
 from litelower.tools.damage.reference import in_floats, stored_form, with_source_weights
 from litelower.tools.damage.running import MOVES, RealRunner, plan_for, spaced, work
 from litelower.tools.float_twin import is_dynamic_range
-from litelower.tools.media.encoding import to_real
+from litelower.tools.media.encoding import to_real, to_stored
 from litelower.tools.media.samples import Calls
 from litelower.tools.tolerances import difference, small_parts
 from litelower_lowering.execution.evaluation import static_kernel
@@ -29,6 +29,8 @@ _LARGE_WORK = 1e9
 _FEWEST_SAMPLES, _MOST_SAMPLES = 2, 32
 _PROBES = 2  # random directions in the outputs, for each sample
 _LARGEST_ENERGY = 1e6
+# In int16 these interpolate in a table of 513 entries, which can cost far more than rounding.
+_TABLES = frozenset({"GELU", "RSQRT", "SQRT", "EXP", "LOG", "ELU"})
 
 
 @dataclass(eq=False)
@@ -95,13 +97,19 @@ class Study:
         subgraph = model.subgraphs[self._index]
         for noise in noises:
             if not noise.in_weights:
-                _round_in_place(subgraph, noise.value)
+                _round_in_place(subgraph, noise.value, self.table_behind(noise.value))
                 continue
             step = self.writers[noise.value]
             holder = self.model if is_dynamic_range(step) else self._twin
             for value in (v for v in step.operands if v.is_constant):
                 subgraph.tensors[value.index] = holder.subgraphs[self._index].tensors[value.index]
         return _worst(self._exact, self._outputs(model))
+
+    def table_behind(self, value: Value) -> Step | None:
+        """The node that looks the tensor up in a table of few entries, if one does."""
+        step = self.writers.get(value)
+        is_table = step and step.name in _TABLES and step.verdict == "ready"
+        return step if is_table and value.type == "int16" else None
 
     def _outputs(self, model: Model) -> Calls:
         return list(map(RealRunner(model, self._index, self.calls[0]), self.calls))
@@ -137,6 +145,10 @@ class Study:
                     step = self.writers[noise.value]
                     step = step if is_dynamic_range(step) else lossy_steps[index]
                     rounded = static_kernel(step, Runtime())(*_arguments(step, tensors))[0]
+                    _add(noise, gradient, rounded - exact, None)
+                elif table := self.table_behind(noise.value):
+                    stored = to_stored(tensors[table.input().index], table.input())
+                    rounded = to_real(static_kernel(table, Runtime())(stored)[0], noise.value)
                     _add(noise, gradient, rounded - exact, None)
                 else:
                     assert noise.value.quant
@@ -211,11 +223,19 @@ def _add(noise: Noise, gradient: Array, error: Array, is_clipped: Array | None) 
         noise.clipped += float(squares[is_clipped.reshape(squares.shape)].sum())
 
 
-def _round_in_place(subgraph: Subgraph, value: Value) -> None:
-    """Pass a float tensor through the quantized form that `value` has."""
+def _round_in_place(subgraph: Subgraph, value: Value, table: Step | None) -> None:
+    """Pass a float tensor through the quantized form of `value`, or compute it by `table`."""
     index, exact, stored = value.index, len(subgraph.tensors), len(subgraph.tensors) + 1
     subgraph.tensors += [replace(subgraph.tensors[index]), value.tensor]
     place = next((i + 1 for i, node in enumerate(subgraph.nodes) if index in node.outputs), 0)
+    if table:
+        writer, subgraph.tensors[exact] = subgraph.nodes[place - 1], table.input().tensor
+        subgraph.nodes[place - 1 : place] = [
+            Node("QUANTIZE", writer.inputs, (exact,)),
+            replace(writer, inputs=(exact,), outputs=(stored,)),
+            Node("DEQUANTIZE", (stored,), (index,)),
+        ]
+        return
     if place:
         writer = subgraph.nodes[place - 1]
         writer.outputs = tuple(exact if i == index else i for i in writer.outputs)

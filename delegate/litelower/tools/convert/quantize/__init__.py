@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
 
 from litelower.planning.plan import Plan
 from litelower.tools.compare.detectors import before_suppression
 from litelower.tools.convert.checking import CONVERSION_MISMATCH
 from litelower.tools.convert.quantize.baseline import Baseline, Data, Verdict
 from litelower.tools.convert.quantize.equalising import equalise
-from litelower.tools.convert.quantize.interface import with_interface
+from litelower.tools.convert.quantize.interface import IO_TYPES, with_interface
 from litelower.tools.convert.quantize.masks import score_floors, soften_masks
 from litelower.tools.convert.quantize.mechanics import Place, Quantizer
 from litelower.tools.convert.quantize.precisions import STATIC, Layers
@@ -57,6 +59,28 @@ class Request:
     is_real_data: bool
     progress: Callable[[str], None]
 
+    def __post_init__(self) -> None:
+        is_static = self.mode in STATIC
+        if is_static and not self.is_real_data:
+            raise ValueError(
+                f"{self.mode} needs typical inputs to find its ranges; give --calibration"
+            )
+        if self.io_type not in (None, *IO_TYPES):
+            raise ValueError(f"io_type must be one of {', '.join(IO_TYPES)}, not {self.io_type!r}")
+        if self.io_type not in (None, "float32") and not is_static:
+            raise ValueError(f"--io-type {self.io_type} needs --quantize int8 or int16")
+        if self.keep_float and self.mode == "none":
+            raise ValueError("--keep-float needs --quantize")
+        if self.integers_only and self.mode != "none" and (self.keep_float or not is_static):
+            raise ValueError(
+                "--target micro leaves no float layer: use --quantize int8 or int16, without "
+                "--keep-float"
+            )
+
+    @property
+    def is_beyond_tensorflow(self) -> bool:
+        return bool(self.mode in ("int16", "int4") or self.keep_float or self.io_type)
+
     @property
     def limit(self) -> float:
         return CONVERSION_TOLERANCES[self.mode] if self.tolerance is None else self.tolerance
@@ -71,6 +95,16 @@ class Quantized:
     differences: list[Difference]
     mends: list[Mend]
     plain_error: float | None  # of the worst output before any mending
+
+
+def require_floats(model: Model) -> None:
+    for tensor in (tensor for graph in model.subgraphs for tensor in graph.tensors):
+        grid = tensor.quantization
+        if grid and (grid.details or grid.scales.any()) and not tensor.type.startswith("float"):
+            raise ValueError(
+                f'the model is quantized already ("{tensor.name}" is {tensor.type}); start from '
+                "its float source"
+            )
 
 
 def quantize_model(model: Model, source: Model, data: Data, request: Request) -> Quantized:
@@ -137,45 +171,75 @@ class _Search:
         if not self.kept and set(self._first.values()) <= {"float"}:
             raise ValueError(f"the model has no layer that can be quantized to {request.mode}")
         self._quantize = Quantizer(baseline.model, baseline.entries, self._ranges())
-        self._count = 0
+        self._count, self._unfit = 0, set[Place]()
 
     def attempt(self, widenings: Sequence[Widening]) -> Attempt:
         self._count += 1
         self._request.progress(f"quantizing and checking, attempt {self._count}")
         precisions = dict(self._first)
         for widening in widenings:  # a layer whose weights are float stays so
-            precisions |= {p: new for p, new in widening.changes.items() if precisions[p] != "float"}
+            changes = {p: new for p, new in widening.changes.items() if p not in self._unfit}
+            precisions |= {p: new for p, new in changes.items() if precisions[p] != "float"}
         model = self._quantize(precisions := self.layers.settled(precisions))
-        verdict = self.baseline.judge(model) if self._request.check else Verdict([], [])
+        try:
+            Plan(model, [], has_own_host=False).raise_for_errors()
+            verdict = self.baseline.judge(model) if self._request.check else Verdict([], [])
+        except ModelError as error:  # the quantizer does not know every limit of the kernels
+            refused = set(self._refused(model, error))
+            if self._request.integers_only or all(self._first[p] == "float" for p in refused):
+                raise
+            self._unfit |= refused
+            for place in refused:
+                is_static = self._first[place] in STATIC
+                wider = self.layers.with_wider_activations(place, self._first[place], True)
+                self._first[place] = wider if is_static else "float"
+            return self.attempt(widenings)
         return Attempt(precisions, model, verdict, tuple(widenings))
+
+    def _refused(self, model: Model, error: ModelError) -> Iterator[Place]:
+        for finding in (each for each in error.diagnostics if each.node is not None):
+            number = finding.subgraph or 0
+            for index in model.subgraphs[number].nodes[finding.node or 0].outputs:
+                if place := self.layers.writer((number, index)):
+                    yield place
 
     def widen(self, first: Attempt) -> Attempt:
         """Raises ModelError if no attempt is within the tolerance."""
         request, latest = self._request, first
         if not request.problems(first.verdict):
             return first
-        aim = _MARGIN * request.limit
         for _ in range(_MOST_ROUNDS):
-            request.progress("finding the layers that do the damage")
-            studies = self._studies(latest)
-            widenings, total = propose(self.layers, latest.precisions, studies, aim, in_floats=False)
-            likely = widenings[: predicted_count(widenings, total, aim**2)]
-            if not request.integers_only and not suits_int16(self.layers, likely):
-                widenings, _ = propose(self.layers, latest.precisions, studies, aim, in_floats=True)
-            if not widenings:
+            if (wider := self._round(latest)) is None:
                 break
-            entries = self.baseline.entries
-            is_cheap = sum(s.work * len(entries[s.graph.index].outputs) for s in studies) < _CHEAP_WORK
-            is_cheap = is_cheap and not any(study.is_large for study in studies)
-
-            def extended(more: Sequence[Widening], done: Attempt = latest) -> Attempt:
-                return self.attempt([*done.widenings, *more])
-
-            latest = shortest(widenings, total, aim, extended, self._is_good, 8 if is_cheap else 2)
-            if self._is_good(latest):
-                return self._pruned(latest) if is_cheap else latest
+            if self._is_good(latest := wider):
+                return latest
         if request.problems(latest.verdict):
             raise ModelError(self._refusal(latest))
+        return latest
+
+    def _round(self, start: Attempt) -> Attempt | None:
+        """16 bits if they will do, and otherwise floats. None if nothing can be widened."""
+        request, aim = self._request, _MARGIN * self._request.limit
+        request.progress("finding the layers that do the damage")
+        studies, entries = self._studies(start), self.baseline.entries
+        cost = sum(study.work * len(entries[study.graph.index].outputs) for study in studies)
+        is_cheap = cost < _CHEAP_WORK and not any(study.is_large for study in studies)
+
+        def extended(more: Sequence[Widening]) -> Attempt:
+            return self.attempt([*start.widenings, *more])
+
+        latest = None
+        for in_floats in (False,) if request.integers_only else (False, True):
+            widenings, total = propose(self.layers, start.precisions, studies, aim, in_floats)
+            if not in_floats and not request.integers_only:
+                likely = predicted_count(widenings, total, aim**2)
+                widenings = list(takewhile(partial(suits_int16, self.layers), widenings))
+                widenings = widenings[: 2 * likely + 2] if len(widenings) >= likely else []
+            if widenings:
+                refinements = 8 if is_cheap else 2
+                latest = shortest(widenings, total, aim, extended, self._is_good, refinements)
+                if self._is_good(latest):
+                    return self._pruned(latest) if is_cheap else latest
         return latest
 
     def _is_good(self, attempt: Attempt) -> bool:

@@ -191,7 +191,11 @@ class _Tracker:
             return None
         if step.name in _HOMOGENEOUS:
             is_kept = step.output.shape[channels.axis] == data.shape[channels.axis]
-            return self._take(data) if is_kept and (channels.axis == -1 or step.name not in _POOLS) else None
+            return (
+                self._take(data)
+                if is_kept and (channels.axis == -1 or step.name not in _POOLS)
+                else None
+            )
         numbers = np.broadcast_to(channels.along(channels.numbers), data.shape)
         if step.name == "TRANSPOSE":
             numbers = numbers.transpose(step.input(1).ints())

@@ -96,7 +96,9 @@ def _drop_unused_tensors(graph: Subgraph) -> None:
     used = {*graph.inputs, *graph.outputs}
     used.update(i for node in graph.nodes for i in (*node.inputs, *node.outputs))
     used.update(i for node in graph.nodes for i in node.intermediates)
-    used.update(i for index in list(used - {ABSENT}) for i in _tables(graph.tensors[index]).values())
+    used.update(
+        i for index in list(used - {ABSENT}) for i in _tables(graph.tensors[index]).values()
+    )
     kept = sorted(used - {ABSENT})
     moved = {ABSENT: ABSENT} | {old: new for new, old in enumerate(kept)}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -12,17 +13,9 @@ import numpy as np
 
 from litelower_lowering.rewrite.editing import copy_model
 from litelower_lowering.targets.versions import needed_version
-from litelower_models.diagnostics import Code, ModelError
 from litelower_models.format.reader import read_model
 from litelower_models.format.writer import write_model
 from litelower_models.graph import Model, Node
-
-QUANTIZER_FAILED = Code(
-    "quantizer-failed",
-    "error",
-    "litert-quantizer refused the model, so `convert` wrote nothing. `--keep-float` keeps the "
-    "layer that it names from it.",
-)
 
 # "weights" is float arithmetic on weights that are stored as int8. "dynamic", "int4" and
 # "int4-blocks" quantize a layer's float input on the fly.
@@ -79,7 +72,7 @@ class Quantizer:
         from litert_quantizer import model_modifier, params_generator
 
         ranges = {
-            _name(place): {"min": np.float32([low]), "max": np.float32([high])}
+            _name(place): {"min": np.array(low, np.float32), "max": np.array(high, np.float32)}
             for place, (low, high) in self._ranges.items()
         }
         try:
@@ -89,8 +82,17 @@ class Quantizer:
                 found = generator.generate_quantization_parameters(recipe, ranges, False)
                 content = model_modifier.ModelModifier(self._given).modify_model(found, None, False)
         except Exception as error:
-            raise ModelError([QUANTIZER_FAILED(f"litert-quantizer failed: {error}")]) from None
+            message = f"litert-quantizer failed: {self._in_users_names(str(error))}"
+            raise ValueError(f"{message}; --keep-float can keep a layer from it") from None
         return self._restored(read_model(bytes(content)))
+
+    def _in_users_names(self, message: str) -> str:
+        names = {
+            _name((number, index)): f'"{tensor.name}"'
+            for number, graph in enumerate(self._model.subgraphs)
+            for index, tensor in enumerate(graph.tensors)
+        }
+        return re.sub(r"s\d+t\d+", lambda found: names.get(found[0], found[0]), message)
 
     def _recipe(self, precisions: Precisions) -> Any:
         from litert_quantizer import qtyping, recipe_manager

@@ -28,7 +28,9 @@ class Layers:
         entries = [entry.graph for entry in baseline.entries.values()]
         for graph in (*entries, *Plan(model, [], has_own_host=False).graphs):
             for step in graph.steps:
-                if step.outputs and any(v.type == "float32" for v in (*step.operands, *step.outputs)):
+                if step.outputs and any(
+                    v.type == "float32" for v in (*step.operands, *step.outputs)
+                ):
                     self.steps.setdefault((step.subgraph, step.index), step)
         late = {(0, index) for index in suppression_nodes(model)}
         self._calibrated = {
@@ -102,7 +104,7 @@ class Layers:
         return [place for place in places if self.steps[place].name not in MOVES]
 
     def _on_the_fly(self, step: Step) -> list[Precision]:
-        """For the other layers, LiteRT's kernels that quantize on the fly are slower than floats."""
+        """The other layers gain no speed from quantizing their input on the fly."""
         return ["dynamic"] * (step.name in ("FULLY_CONNECTED", "CONV_2D", "EMBEDDING_LOOKUP"))
 
     def _unrounded(self, step: Step) -> list[Precision]:

@@ -94,7 +94,9 @@ def describe(
         saved = {"float16": 1 / 2, "int4": 7 / 8}.get(layers.mode, 3 / 4) * (step.name in WEIGHTED)
         yield mend_at(step, source, "kept", "in float, as asked", 1, int(stored * saved))
     for place in lacking:
-        message = f"in float, as it has no sound {layers.mode} form here"
+        has_weights = first.precisions[place] != "float"
+        message = f"it has no usable {layers.mode} form, so it computes in float"
+        message += " from int8 weights" * has_weights
         yield mend_at(layers.steps[place], source, "left", message, 1)
 
 

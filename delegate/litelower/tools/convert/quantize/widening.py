@@ -7,7 +7,7 @@ needed. Real runs only correct that count.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from litelower.tools.convert.quantize.baseline import Verdict
@@ -22,6 +22,7 @@ from litelower_models.graph import Model
 _WEIGHTS_SHARE = 0.8  # of the squared error that is aimed at, beyond which weights must widen
 _HEAVY = 5_000_000  # multiplications; LiteRT runs int16 layers many times slower than float ones
 _MOVE_COST = 0.05
+_MANY = 20  # among so many widenings, a few less are not worth a run
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class _Need:
 
 
 def propose(
-    layers: Layers, now: Precisions, studies: Sequence[Study], aim: float, *, in_floats: bool
+    layers: Layers, now: Precisions, studies: Sequence[Study], aim: float, in_floats: bool
 ) -> tuple[list[Widening], float]:
     """The changes in the order in which to make them, and the squared error before the first.
 
@@ -76,11 +77,10 @@ def propose(
     return [*by_tensor[:gross], *ordered[:early], *by_tensor[gross:], *ordered[early:]], total
 
 
-def suits_int16(layers: Layers, widenings: Iterable[Widening]) -> bool:
-    """Whether they keep the model in integers, and leave it fast."""
+def suits_int16(layers: Layers, widening: Widening) -> bool:
+    """Whether it keeps the model in integers, and leaves it fast."""
     return all(
         precision == "int16" and products(layers.steps[place]) < _HEAVY
-        for widening in widenings
         for place, precision in widening.changes.items()
     )
 
@@ -113,7 +113,7 @@ def shortest(
             passing, best = count, latest
         else:
             failing = count
-        is_near = is_passing and latest.verdict.error > 0.9 * aim and len(widenings[:count]) > 20
+        is_near = is_passing and latest.verdict.error > 0.85 * aim and count > _MANY
         if passing - failing <= 1 or (best and refinements <= 0) or is_near:
             return best or latest
         # Take the estimates to be off by one factor throughout.
