@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from litelower import Preprocessing
-from litelower.tools.convert.calibration import read_calibration
+from litelower.tools.calibration import read_calibration
 from litelower_lowering.analysis.export import new_value
 
 

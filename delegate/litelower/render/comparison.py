@@ -9,7 +9,7 @@ from rich.text import Text
 
 from litelower.render.terminal import heading, indented, table
 from litelower.render.words import shortened, spans
-from litelower.tools.compare import Comparison, Divergence
+from litelower.tools.compare import Comparison, Divergence, LayerDamage
 from litelower.tools.compare.engines import description
 from litelower.tools.compare.search import FLOAT_ARITHMETIC
 from litelower.tools.tolerances import Difference
@@ -28,7 +28,9 @@ def comparison_text(result: Comparison, titles: Sequence[str]) -> Iterator[Rende
         )
     if result.outputs:
         yield from ("", indented(_differences("output", result.outputs)))
-    if result.divergence:
+    if result.layers:
+        yield from _layers(result.layers)
+    if result.divergence and not result.layers:
         yield from _divergence(result.divergence, len(titles) == 1)
     if result.notes:
         yield Text("".join(f"\n{printable(note)}" for note in result.notes))
@@ -55,6 +57,31 @@ def _differences(subject: str, found: Sequence[Difference]) -> RenderableType:
         for gap in found
     )
     return table([subject, ">relative RMS", ">largest error", ">steps", ">unequal", ""], rows)
+
+
+def _layers(layers: Sequence[LayerDamage]) -> Iterator[RenderableType]:
+    yield heading("The quantized model's layers, by what each alone does to the outputs")
+    rows = (
+        [
+            "-" if layer.node is None else str(layer.node),
+            layer.op,
+            shortened(layer.name, 32),
+            f"{layer.damage:.2g}",
+            layer.cause.replace("-", " ") if layer.blamed else "",
+        ]
+        for layer in layers
+    )
+    yield indented(table([">node", "operator", "name", ">relative RMS", ""], rows))
+    blamed = [layer for layer in layers if layer.blamed]
+    if not blamed:
+        yield Text("\nNo layer is to blame.")
+        return
+    yield heading("To blame")
+    for layer in blamed:
+        place = "the input" if layer.node is None else f"node {layer.node} {layer.op}"
+        cause = f"{layer.cause.replace('-', ' ')}: {layer.detail}"
+        yield indented(Text(printable(f'{place} "{shortened(layer.name, 60)}": {cause}')))
+    yield Text("\n`litelower convert` with --quantize and --calibration mends the float model.")
 
 
 def _divergence(place: Divergence, is_one_model: bool) -> Iterator[RenderableType]:

@@ -60,9 +60,11 @@ def with_plain_weights(model: Model, graphs: Iterable[Graph]) -> Model:
         for step in expanders:
             data = storage.encode(step.output.array, step.output.type)
             subgraph.tensors[step.output.index].data = data
+        baked = {step.output.index for step in expanders}
         dropped = {step.index for step in expanders}
         subgraph.nodes = [node for i, node in enumerate(subgraph.nodes) if i not in dropped]
         read = {*subgraph.outputs, *(index for node in subgraph.nodes for index in node.inputs)}
         for value in (step.input() for step in expanders if step.input().index not in read):
-            subgraph.tensors[value.index] = Tensor(value.tensor.name, "int8", (0,), has_rank=True)
+            if value.tensor.data is not None or value.index in baked:
+                subgraph.tensors[value.index] = Tensor(value.tensor.name, "int8", (0,))
     return result

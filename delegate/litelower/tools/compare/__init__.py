@@ -11,7 +11,11 @@ from litelower.planning.plan import InputShapes, Plan, input_names, resolve_shap
 from litelower.planning.registry import name_of
 from litelower.runtime.random_inputs import random_inputs
 from litelower.tools.compare.cuts import Cut, Cutter
-from litelower.tools.compare.detectors import before_suppression, suppression_nodes
+from litelower.tools.compare.detectors import (
+    before_suppression,
+    suppression_nodes,
+    suppression_note,
+)
 from litelower.tools.compare.engines import (
     EngineChoice,
     EngineError,
@@ -22,6 +26,7 @@ from litelower.tools.compare.engines import (
 from litelower.tools.compare.files import clipped_inputs, compare_files, shared_random_inputs
 from litelower.tools.compare.result import Comparison, Divergence
 from litelower.tools.compare.search import EnginePair, first_lone_node, smallest_group
+from litelower.tools.damage import LayerDamage
 from litelower.tools.media.encoding import to_real
 from litelower.tools.media.finding import find_files
 from litelower.tools.media.samples import Calls, Preprocessing, Samples
@@ -30,7 +35,7 @@ from litelower_lowering.analysis.export import export_steps
 from litelower_models.format.metadata import read_metadata
 from litelower_models.format.reader import ModelSource, read_model
 
-__all__ = ["Comparison", "Divergence", "compare"]
+__all__ = ["Comparison", "Divergence", "LayerDamage", "compare"]
 
 _RANDOM_CALLS = 2  # the second one sees the state that the first has left
 
@@ -65,8 +70,9 @@ def compare(
             result = _compare_engines(plan, calls, pair, progress)
         else:
             calls = [list(map(to_real, call, plan.entries[0].inputs)) for call in calls]
+            is_real_data = bool(calls)
             calls = calls or [shared_random_inputs(*plans, each) for each in seeds]
-            result = compare_files(*plans, calls, pair)
+            result = compare_files(*plans, calls, pair, is_real_data=is_real_data)
             result = replace(result, notes=[*result.notes, *clipped_inputs(*plans, calls)])
     except EngineError as error:
         result = Comparison(pair.names, False, (), notes=[f"A model cannot be run: {error}"])
@@ -144,10 +150,7 @@ def _compare_engines(
     cutter = Cutter(graph, calls, running[0])
     if not notes and (early := _without_sound_suppression(plan, cutter, pair)):
         result = _compare_engines(early, calls, pair, progress)
-        note = (
-            f"Before suppression, the boxes and scores are {_worst(result.outputs):.2g} apart, and "
-            "those were judged: a near tie reorders the detections."
-        )
+        note = suppression_note(result.outputs)
         return replace(result, outputs=found, notes=[note, *result.notes], by_node=result.agree)
     is_rounded = is_quantized(cutter.steps) and pair.tolerance is None and not notes
     cut = first_lone_node(cutter, pair, progress) if is_rounded else None

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from litelower.tools.tolerances import Difference
 from litelower_models.format.calls import called_subgraphs
 from litelower_models.graph import ABSENT, Model, Node
 
@@ -36,6 +38,14 @@ def before_suppression(model: Model) -> Model:
     signatures = [replace(s, outputs={}) if s.subgraph == 0 else s for s in model.signatures]
     subgraphs = [replace(main, outputs=outputs), *model.subgraphs[1:]]
     return replace(model, subgraphs=subgraphs, signatures=signatures, source=None)
+
+
+def suppression_note(early: Sequence[Difference]) -> str:
+    worst = max((each.error for each in early), default=0.0)
+    return (
+        f"Before suppression, the boxes and scores are {worst:.2g} apart, and those were judged: a "
+        "near tie reorders the detections."
+    )
 
 
 def _suppresses(model: Model, node: Node) -> bool:

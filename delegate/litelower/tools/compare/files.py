@@ -12,17 +12,31 @@ import numpy as np
 from litelower.planning.plan import Plan
 from litelower.runtime.random_inputs import random_inputs
 from litelower.tools.compare.cuts import Cutter
+from litelower.tools.compare.detectors import (
+    before_suppression,
+    suppression_nodes,
+    suppression_note,
+)
 from litelower.tools.compare.engines import run_engine
+from litelower.tools.compare.quantized import damaging_layers, quantization_of, quantized_side
 from litelower.tools.compare.result import Comparison, Divergence
 from litelower.tools.compare.search import EnginePair
+from litelower.tools.damage import LayerDamage
+from litelower.tools.damage.noise import real_range
 from litelower.tools.media.encoding import to_real, to_stored
 from litelower.tools.media.samples import Calls
-from litelower.tools.tolerances import FLOAT_TOLERANCE, Difference, difference
+from litelower.tools.tolerances import (
+    CONVERSION_TOLERANCES,
+    FLOAT_TOLERANCE,
+    Difference,
+    difference,
+)
 from litelower_lowering.ir.steps import Graph
 from litelower_lowering.ir.values import Value
-from litelower_models.diagnostics import brackets
-from litelower_models.format.storage import integer_range
+from litelower_models.diagnostics import ModelError, brackets
 from litelower_models.graph import Array
+
+_MOST_EXPOSED_BYTES = 2**28
 
 
 def shared_random_inputs(first: Plan, second: Plan, seed: int) -> list[Array]:
@@ -33,7 +47,7 @@ def shared_random_inputs(first: Plan, second: Plan, seed: int) -> list[Array]:
         held, rng = tuple(_as_held(v, graph) for v in graph.inputs), np.random.default_rng(seed)
         arrays = random_inputs(replace(graph, inputs=held), seed)
         for value, form, array in zip(graph.inputs, held, arrays, strict=True):
-            drawn[value], limits[value] = to_real(array, form), _real_range(form)
+            drawn[value], limits[value] = to_real(array, form), real_range(form)
             if form.quant:  # real data lies between the steps
                 drawn[value] = drawn[value] + form.quant.scale * rng.uniform(-0.5, 0.5, form.shape)
     shared = {}
@@ -51,20 +65,12 @@ def _as_held(value: Value, graph: Graph) -> Value:
     return readers[0].output if is_wrapped else value
 
 
-def _real_range(value: Value) -> tuple[float, float]:
-    if value.dtype.kind not in "iu":
-        return -math.inf, math.inf
-    low, high = integer_range(value.type)
-    scale, zero_point = (value.quant.scale, value.quant.zero_point) if value.quant else (1, 0)
-    return scale * (low - zero_point), scale * (high - zero_point)
-
-
 def clipped_inputs(first: Plan, second: Plan, real_calls: Calls) -> Iterator[str]:
     """A note for each of the second model's inputs that cannot hold the numbers given."""
     for a, b in _paired_inputs(first, second):
         held, position = _as_held(b, second.entries[0]), first.entries[0].inputs.index(a)
         if held.quant and a.size:
-            low, high = _real_range(held)
+            low, high = real_range(held)
             real = np.stack([call[position] for call in real_calls])
             if share := (np.abs(real - real.clip(low, high)) > held.quant.scale).mean():
                 yield (
@@ -81,47 +87,135 @@ def _paired_inputs(first: Plan, second: Plan) -> list[tuple[Value, Value]]:
     return inputs
 
 
-def compare_files(first: Plan, second: Plan, real_calls: Calls, pair: EnginePair) -> Comparison:
+def compare_files(
+    first: Plan, second: Plan, real_calls: Calls, pair: EnginePair, *, is_real_data: bool
+) -> Comparison:
     """Both models get the same real numbers, each in its own input types."""
-    graphs, outputs = (first.entries[0], second.entries[0]), _paired(first, second, "outputs")
-    positions = {b: graphs[0].inputs.index(a) for a, b in _paired_inputs(first, second)}
-    calls = [list(map(to_stored, call, graphs[0].inputs)) for call in real_calls]
-    others = [[to_stored(call[positions[b]], b) for b in graphs[1].inputs] for call in real_calls]
-    ours = run_engine(pair.engines[0], first.model, calls, pair.threads)
-    theirs = run_engine(pair.engines[1], second.model, others, pair.threads)
-    found = [
-        difference(
-            a.tensor.name,
-            [call[graphs[0].outputs.index(a)] for call in ours],
-            [call[graphs[1].outputs.index(b)] for call in theirs],
-            a,
-            b,
+    side = quantized_side(first, second)
+    if side is not None and pair.tolerance is None:
+        mode = quantization_of((first, second)[side])
+        pair = replace(pair, tolerance=CONVERSION_TOLERANCES[mode])
+    whole = judged = _Sides(first, second, real_calls, pair)
+    notes = []
+    if not whole.agree and (early := whole.before_sound_suppression()):
+        judged = early
+        notes.append(suppression_note(early.found))
+    result = Comparison(pair.names, judged.agree, whole.found, None, notes)
+    result = replace(result, by_node=judged.agree and not whole.agree)
+    if side is not None:
+        try:
+            result = replace(result, layers=judged.layers(side, is_real_data))
+        except ModelError as error:
+            reason = error.diagnostics[0].message
+            notes.append(f"The layers are not ranked, as the model has no float form: {reason}")
+        if not is_real_data and not result.agree:
+            notes.append(
+                "Random inputs misjudge calibrated ranges; give typical ones with --input."
+            )
+    if judged.agree:
+        return result
+    blamed = [layer.node for layer in result.layers if layer.blamed and side == 1]
+    if (place := judged.divergence(blamed[0] if blamed else None)) is None:
+        notes.append(
+            "No node differs once all tensors are exposed; compare the engines on each file alone."
         )
-        for a, b in outputs
-    ]
+    return replace(result, divergence=place)
 
-    def is_close(gap: Difference, a: Value, b: Value) -> bool:
-        return pair.is_close(gap, a if a.quant else b, FLOAT_TOLERANCE)
 
-    if all(is_close(gap, *both) for gap, both in zip(found, outputs, strict=True)):
-        return Comparison(pair.names, True, found)
-    left, right = (
-        Cutter(graphs[0], calls, pair.engines[0]),
-        Cutter(graphs[1], others, pair.engines[1]),
-    )
-    twins = _twins(left, right) | {b: a for a, b in outputs}
-    for step in right.steps:
-        for b in step.outputs:
-            if b in right.tensors and (a := twins.get(b, b)) in left.tensors:
-                gap = difference(b.tensor.name, left.tensors[a], right.tensors[b], a, b)
-                if not is_close(gap, a, b):
-                    cut = right.cut([step])
-                    place = Divergence(
-                        step.index, step.name, step.label, (step.index,), [gap], None, None, cut
-                    )
-                    return Comparison(pair.names, False, found, place)
-    note = "No node differs once all tensors are exposed; compare the engines on each file alone."
-    return Comparison(pair.names, False, found, notes=[note])
+class _Sides:
+    """Two models that have run on the same real numbers."""
+
+    def __init__(self, first: Plan, second: Plan, real_calls: Calls, pair: EnginePair) -> None:
+        self._plans, self._real_calls, self._pair = (first, second), real_calls, pair
+        self._inputs = _paired_inputs(first, second)
+        self._outputs = _paired(first, second, "outputs")
+        left, right = first.entries[0], second.entries[0]
+        positions = {b: left.inputs.index(a) for a, b in self._inputs}
+        self._calls = (
+            [list(map(to_stored, call, left.inputs)) for call in real_calls],
+            [[to_stored(call[positions[b]], b) for b in right.inputs] for call in real_calls],
+        )
+        ours = run_engine(pair.engines[0], first.model, self._calls[0], pair.threads)
+        theirs = run_engine(pair.engines[1], second.model, self._calls[1], pair.threads)
+        self.found = [
+            difference(
+                a.tensor.name,
+                [call[left.outputs.index(a)] for call in ours],
+                [call[right.outputs.index(b)] for call in theirs],
+                a,
+                b,
+            )
+            for a, b in self._outputs
+        ]
+        gaps = zip(self.found, self._outputs, strict=True)
+        self.agree = all(self._is_close(gap, *both) for gap, both in gaps)
+
+    def before_sound_suppression(self) -> _Sides | None:
+        """Of two detectors whose suppressions give the same from the same boxes and scores."""
+        early = [Plan(before_suppression(p.model), ["numpy"], p.resizes) for p in self._plans]
+        ends = [plan.entries[0].outputs for plan in early]
+        is_cut = all(suppression_nodes(plan.model) for plan in self._plans)
+        if not is_cut or [v.shape for v in ends[0]] != [v.shape for v in ends[1]]:
+            return None
+        cuts = [
+            cutter.cut(step for step in cutter.steps if step.index in late)
+            for cutter, plan in zip(self._cutters(), self._plans, strict=True)
+            for late in [set(suppression_nodes(plan.model))]
+        ]
+        late_plans = [Plan(cut.model, ["numpy"]) for cut in cuts]
+        inputs = [plan.entries[0].inputs for plan in late_plans]
+        if [v.shape for v in inputs[0]] != [v.shape for v in inputs[1]]:
+            return None
+        if len(cuts[0].outputs) != len(cuts[1].outputs):
+            return None
+        coarser = quantized_side(*self._plans) or 0  # the other can hold its numbers exactly
+        calls = [list(map(to_real, call, inputs[coarser])) for call in cuts[coarser].calls]
+        if not _Sides(late_plans[0], late_plans[1], calls, self._pair).agree:
+            return None
+        return _Sides(early[0], early[1], self._real_calls, self._pair)
+
+    def layers(self, side: int, is_real_data: bool) -> list[LayerDamage]:
+        source, quantized = self._plans[1 - side], self._plans[side]
+        pairs = {both[side]: both[1 - side] for both in (*self._inputs, *self._outputs)}
+        given, firsts = self._plans[0].entries[0].inputs, {b: a for a, b in self._inputs}
+        order = [given.index(firsts.get(value, value)) for value in source.entries[0].inputs]
+        calls = [[call[position] for position in order] for call in self._real_calls]
+        error = max(max(gap.error, bool(gap.blank)) for gap in self.found)
+        return damaging_layers(source, quantized, pairs, calls, error, is_real_data=is_real_data)
+
+    def divergence(self, suspect: int | None) -> Divergence | None:
+        """At the second model's node `suspect`, or else at its first whose output differs."""
+        left, right = self._cutters()
+        twins = _twins(left, right) | {b: a for a, b in self._outputs}
+        for step in (step for step in right.steps if suspect in (None, step.index)):
+            gaps = [
+                gap
+                for b in step.outputs
+                if b in right.tensors and (a := twins.get(b, b)) in left.tensors
+                for gap in [difference(b.tensor.name, left.tensors[a], right.tensors[b], a, b)]
+                if suspect is not None or not self._is_close(gap, a, b)
+            ]
+            if gaps or suspect is not None:
+                nodes, cut = (step.index,), right.cut([step])
+                return Divergence(
+                    step.index, step.name, step.label, nodes, gaps[:1], None, None, cut
+                )
+        return None
+
+    def _cutters(self) -> tuple[Cutter, Cutter]:
+        """They hold every tensor of every call, so a long list of calls is cut short."""
+        size = sum(value.nbytes for value in self._plans[0].entries[0].values.values())
+        count = max(_MOST_EXPOSED_BYTES // max(size, 1), 1)
+        left, right = (
+            Cutter(plan.entries[0], calls[:count], engine)
+            for plan, calls, engine in zip(
+                self._plans, self._calls, self._pair.engines, strict=True
+            )
+        )
+        return left, right
+
+    def _is_close(self, gap: Difference, a: Value, b: Value) -> bool:
+        return self._pair.is_close(gap, a if a.quant else b, FLOAT_TOLERANCE)
 
 
 def _paired(first: Plan, second: Plan, role: str) -> list[tuple[Value, Value]]:

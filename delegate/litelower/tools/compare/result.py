@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from litelower.tools.compare.cuts import Cut
+from litelower.tools.damage import LayerDamage
 from litelower.tools.media.arrays import write_arrays
 from litelower.tools.tolerances import Difference
 from litelower_models.files import write_atomically
@@ -48,6 +49,7 @@ class Comparison:
     divergence: Divergence | None = None
     notes: Sequence[str] = ()
     by_node: bool = False  # they agree node by node, though their outputs are further apart
+    layers: Sequence[LayerDamage] = ()  # of a quantized model against a float one, the worst first
 
     def as_dict(self) -> dict[str, Any]:
         """What `--format json` writes."""
@@ -62,5 +64,6 @@ class Comparison:
             "by_node": self.by_node,
             "outputs": list(map(asdict, self.outputs)),
             "divergence": place,
+            "layers": list(map(asdict, self.layers)),
             "notes": self.notes,
         }

@@ -13,9 +13,9 @@ from typing import Any
 
 from litelower.planning.plan import InputShapes, Plan, resolve_shapes
 from litelower.stock import predict_stock
-from litelower.tools.convert.calibration import entry_calls
+from litelower.tools.calibration import Calibration, entry_calls
 from litelower.tools.convert.checking import check_rewrite
-from litelower.tools.convert.job import Calibration, Job, needs_tensorflow
+from litelower.tools.convert.job import Job, needs_tensorflow
 from litelower.tools.convert.quantize import Request, quantize_model, require_floats
 from litelower.tools.convert.quantize.report import Mend
 from litelower.tools.convert.worker import translate

@@ -12,7 +12,8 @@ import numpy as np
 from litelower.planning.plan import Plan
 from litelower.runtime.executor import Executor
 from litelower.runtime.random_inputs import random_inputs
-from litelower.tools.convert.job import Job, Tensors
+from litelower.tools.calibration import Tensors
+from litelower.tools.convert.job import Job
 from litelower.tools.float_twin import float_twin, is_dynamic_range
 from litelower.tools.media.encoding import to_real, to_stored
 from litelower.tools.tolerances import (

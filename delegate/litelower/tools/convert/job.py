@@ -4,26 +4,21 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from litelower.planning.plan import InputShapes
+from litelower.tools.calibration import Calibration
 from litelower.tools.extras import require
 from litelower.tools.media.samples import Preprocessing
 from litelower.tools.tolerances import Difference
 from litelower_models.diagnostics import Code
-from litelower_models.graph import Array
 
 TENSORFLOW_FAILED = Code(
     "tensorflow-failed",
     "error",
     "TensorFlow loaded the source, but its converter refused the model or crashed on it.",
 )
-
-# Samples stacked along the first axis, for the one input or by input name, or a file or a folder.
-Calibration = Array | Mapping[str, Array] | str | os.PathLike[str]
-Tensors = dict[str, Array]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from litelower.tools.convert.job import Tensors
+from litelower.tools.calibration import Tensors
 from litelower_lowering.analysis.export import new_value
 from litelower_lowering.ir.values import Value
 

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from litelower.tools.convert.calibration import read_calibration
+from litelower.tools.calibration import Tensors, read_calibration
 from litelower.tools.convert.checking import CONVERSION_MISMATCH, check_translation, random_calls
-from litelower.tools.convert.job import TENSORFLOW_FAILED, Job, Tensors, Translation, check_source
+from litelower.tools.convert.job import TENSORFLOW_FAILED, Job, Translation, check_source
 from litelower.tools.convert.sources import Inputs, KerasSource, SavedModelSource, Source
 from litelower_lowering.litert import child
 from litelower_models.diagnostics import Diagnostic, ModelError

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -52,7 +52,9 @@ class Noise:
 
 
 def real_range(value: Value) -> tuple[float, float]:
-    """What an integer tensor can hold."""
+    """What a tensor can hold."""
+    if value.dtype.kind not in "iu":
+        return -math.inf, math.inf
     low, high = integer_range(value.type)
     scale, zero_point = (value.quant.scale, value.quant.zero_point) if value.quant else (1, 0)
     return scale * (low - zero_point), scale * (high - zero_point)
@@ -62,12 +64,16 @@ class Study:
     """Estimates every noise of `quantized` from a few forward and backward passes in floats.
 
     `calls` are real numbers, in the order of its inputs. `source` is the float model's graph, and
-    `expected` its outputs on those calls, in the order of the quantized model's. Without them, the
+    `expected` gives its outputs for a call's number, in the quantized model's order. Without it, the
     source is trusted to differ by rounding alone. Raises ModelError if there is no float form.
     """
 
     def __init__(
-        self, quantized: Model, source: Graph, calls: Calls, expected: Calls | None = None
+        self,
+        quantized: Model,
+        source: Graph,
+        calls: Calls,
+        expected: Callable[[int], list[Array]] | None = None,
     ) -> None:
         self.model, self._index = quantized, source.index
         self.graph = plan_for(quantized, self._index, calls[0]).entries[self._index]
@@ -81,7 +87,7 @@ class Study:
         near, every = with_source_weights(self._twin, self.graph, source)
         self.reference = every or near
         if every and expected:
-            wanted = [expected[position] for position in chosen]
+            wanted = list(map(expected, chosen))
             errors = [_worst(wanted, self._outputs(each)) for each in (near, every)]
             is_wrong = errors[0] > max(2 * errors[1], 0.15)  # and not merely rescaled
             self.reference = every if is_wrong else near

@@ -52,6 +52,8 @@ def with_source_weights(twin: Model, graph: Graph, source: Graph) -> tuple[Model
         for value, original in zip(ours.inputs, theirs.inputs, strict=False):
             if not (value and original and value.is_constant and original.is_constant):
                 continue
+            if twin.subgraphs[graph.index].tensors[value.index].data is None:
+                continue  # nodes compute it from other constants
             stored = stored_form(value, writers)
             is_rounded = stored.quant is not None or stored.type == "float16"
             if not is_rounded or original.dtype.kind != "f" or original.size != value.size:

@@ -14,7 +14,6 @@ import numpy as np
 
 from litelower.planning.plan import Plan
 from litelower.runtime.random_inputs import random_inputs
-from litelower.tools.convert.job import Calibration, Tensors
 from litelower.tools.media.finding import Listing, find_files, kind_of
 from litelower.tools.media.samples import Preprocessing, Samples
 from litelower_lowering.analysis.entries import Resizes
@@ -22,6 +21,10 @@ from litelower_lowering.ir.values import Value
 from litelower_models.diagnostics import brackets
 from litelower_models.format.metadata import Metadata, read_metadata
 from litelower_models.graph import Array, Model
+
+# Samples stacked along the first axis, for the one input or by input name, or a file or a folder.
+Calibration = Array | Mapping[str, Array] | str | os.PathLike[str]
+Tensors = dict[str, Array]
 
 _RANDOM_CALLS = 4
 _MOST_HELD_BYTES = 2**28
