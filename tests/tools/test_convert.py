@@ -326,7 +326,7 @@ def test_the_command_tells_what_changed(source):
     [
         (["--batch", "2"], 1, "output"),
         (["--input-shape", "z=1,5"], 2, "no input 'z'"),
-        (["--quantize", "dynamic"], 2, "can be quantized"),
+        (["--quantize", "int8"], 2, "give --calibration"),
     ],
 )
 def test_a_failure_writes_nothing(source, arguments, status, words):

@@ -28,7 +28,11 @@ def compare(
     ] = None,
     files: Annotated[
         list[Path] | None,
-        typer.Option("--input", metavar="FILE", help="As for `run`. None means random input."),
+        typer.Option(
+            "--input",
+            metavar="FILE",
+            help="As for `run`, or stacked samples. None means random input.",
+        ),
     ] = None,
     save: Annotated[
         Path | None,
@@ -46,6 +50,7 @@ def compare(
     sample_rate: options.SampleRateOption = None,
     seed: options.SeedOption = 0,
     input_shape: options.InputShapeOption = None,
+    signature: options.SignatureOption = None,
     threads: options.ThreadsOption = 1,
     format: options.FormatOption = options.Format.text,
 ) -> None:
@@ -65,6 +70,7 @@ def compare(
             seed=seed,
             tolerance=tolerance,
             input_shapes=options.parse_input_shapes(input_shape),
+            signature=signature,
             num_threads=threads,
             progress=update,
         )

@@ -6,7 +6,7 @@ import math
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -41,12 +41,18 @@ class _Reread:
 
 
 def entry_calls(
-    model: Model, resizes: Resizes, given: Calibration | None, preprocessing: Preprocessing
+    model: Model,
+    resizes: Resizes,
+    given: Calibration | None,
+    preprocessing: Preprocessing,
+    only: Container[int] | None = None,
 ) -> dict[int, Iterable[list[Array]]]:
-    """For each subgraph that a user can call. Without data they are random, at `resizes`."""
+    """Real numbers, for each subgraph that a user can call. Without data they are random."""
     found: dict[int, Iterable[list[Array]]] = {}
     metadata = read_metadata(model)
     for index, graph in Plan(model, [], resizes, has_own_host=False).entries.items():
+        if only is not None and index not in only:
+            continue
         if given is None:
             found[index] = [random_inputs(graph, seed) for seed in range(_RANDOM_CALLS)]
             continue
@@ -54,7 +60,7 @@ def entry_calls(
         aliases = {i: name for name, i in signature.inputs.items()} if signature else {}
         inputs = {
             aliases.get(v.index, v.tensor.name or f"input{i}"): replace(
-                v, shape=v.tensor.shape_signature or v.shape
+                v, shape=v.tensor.shape_signature or v.shape, type="float32" if v.quant else v.type
             )
             for i, v in enumerate(graph.inputs)
         }

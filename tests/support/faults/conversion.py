@@ -2,6 +2,8 @@
 
 from unittest import mock
 
+import numpy as np
+
 import litelower
 from litelower_lowering.litert.child import ChildFailed
 from support import raw_models
@@ -46,3 +48,13 @@ def buffer_of_a_newer_schema(b):
 @fault("unknown-model-field", node=None)
 def model_of_a_newer_schema(b):
     return raw_models.pack_with_newer_field(raw_models.adder(), "Model")
+
+
+@fault("float-layer")
+def layer_without_an_integer_form(b):
+    b.node("SIN", [b.input([1, 4])], [b.output([1, 4])])
+    with (  # the row also runs where the quantizer is not installed
+        mock.patch("litelower.tools.convert.require"),
+        mock.patch("litelower.tools.convert.quantize.precisions.supports", return_value=False),
+    ):
+        litelower.convert(b.build(), quantize="int8", calibration=np.ones((2, 4)), target="micro")

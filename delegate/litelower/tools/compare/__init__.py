@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from litelower.planning.plan import InputShapes, Plan, input_names, resolve_shapes
 from litelower.planning.registry import name_of
 from litelower.runtime.random_inputs import random_inputs
+from litelower.tools.calibration import entry_calls
 from litelower.tools.compare.cuts import Cut, Cutter
 from litelower.tools.compare.detectors import (
     before_suppression,
@@ -27,9 +30,10 @@ from litelower.tools.compare.files import clipped_inputs, compare_files, shared_
 from litelower.tools.compare.result import Comparison, Divergence
 from litelower.tools.compare.search import EnginePair, first_lone_node, smallest_group
 from litelower.tools.damage import LayerDamage
-from litelower.tools.media.encoding import to_real
-from litelower.tools.media.finding import find_files
+from litelower.tools.media.encoding import to_real, to_stored
+from litelower.tools.media.finding import kind_of
 from litelower.tools.media.samples import Calls, Preprocessing, Samples
+from litelower.tools.signatures import as_main, read_calls
 from litelower.tools.tolerances import LARGEST_TOLERANCE, Difference, differences, is_quantized
 from litelower_lowering.analysis.export import export_steps
 from litelower_models.format.metadata import read_metadata
@@ -50,6 +54,7 @@ def compare(
     seed: int = 0,
     tolerance: float | None = None,
     input_shapes: InputShapes | None = None,
+    signature: str | None = None,
     num_threads: int = 1,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Comparison:
@@ -57,11 +62,12 @@ def compare(
 
     One model runs on "litelower" and on "litert" unless `engines` names two others. Two models both
     run on "litelower" unless it names one or two. `tolerance` bounds each output's relative RMS
-    error in place of the rules for its type. Raises ModelError for an ill-formed model.
+    error in place of the rules for its type. A quantized model against a float one also gets its
+    layers ranked by their damage. Raises ModelError for an ill-formed model.
     """
     pair = EnginePair(_two_engines(engines, other is not None), num_threads, tolerance)
-    plan = _plan(model, input_shapes)
-    plans = (plan, plan if other is None else _plan(other, input_shapes))
+    plan = _plan(model, input_shapes, signature)
+    plans = (plan, plan if other is None else _plan(other, input_shapes, signature))
     calls = _read_calls(plan, files, preprocessing or Preprocessing())
     seeds = range(seed, seed + _RANDOM_CALLS)
     try:
@@ -94,9 +100,9 @@ def _two_engines(
     return engines[0], engines[-1]
 
 
-def _plan(model: ModelSource, input_shapes: InputShapes | None) -> Plan:
+def _plan(model: ModelSource, input_shapes: InputShapes | None, signature: str | None) -> Plan:
     """Validated first: stock LiteRT may crash on an ill-formed model."""
-    parsed = read_model(model)
+    parsed = as_main(read_model(model), signature)
     plan = Plan(parsed, ["numpy"], resolve_shapes(parsed, input_shapes))
     plan.raise_for_errors()
     return plan
@@ -105,19 +111,17 @@ def _plan(model: ModelSource, input_shapes: InputShapes | None) -> Plan:
 def _read_calls(
     plan: Plan, paths: Iterable[str | os.PathLike[str]], preprocessing: Preprocessing
 ) -> Calls:
-    graph = plan.entries[0]
-    if not (found := find_files(paths)).files:
-        return []
-    names = {index: name for name, index in input_names(plan.model).items()}
-    inputs = {names.get(v.index, f"input{i}"): v for i, v in enumerate(graph.inputs)}
-    samples = Samples(found, inputs, read_metadata(plan.model), preprocessing, graph)
-    calls = []
-    for group in samples.groups:
-        try:
-            calls += samples.read(group)
-        except ValueError as error:
-            raise ValueError(f"{' '.join(map(str, group))}: {error}") from None
-    return calls
+    """One array file may also stack many samples of real numbers, as calibration data does."""
+    try:
+        return read_calls(plan, paths := list(paths), preprocessing)
+    except ValueError:
+        if len(paths) == 1 and kind_of(Path(paths[0])) == "array":
+            with suppress(ValueError):
+                stacked = entry_calls(plan.model, plan.resizes, paths[0], preprocessing, [0])[0]
+                calls = [list(map(to_stored, call, plan.entries[0].inputs)) for call in stacked]
+                if [x.shape for x in calls[0]] == [v.shape for v in plan.entries[0].inputs]:
+                    return calls
+        raise
 
 
 def _coverage(plan: Plan, engine: EngineChoice) -> str | None:

@@ -9,7 +9,7 @@ from litelower.planning.registry import backend_names
 from litelower.tools.media.samples import Calls
 from litelower_lowering.backends.base import Backend
 from litelower_lowering.litert.stock import LITERT_ERRORS, Kernels, run_calls
-from litelower_models.format.writer import write_model
+from litelower_models.format.writer import file_content
 from litelower_models.graph import Model
 
 _STOCK_PATHS: dict[str, Kernels] = {
@@ -53,7 +53,7 @@ def run_engine(
     """
     try:
         if isinstance(engine, str) and engine in _STOCK_PATHS:
-            content = write_model(model) if model.source is None else model.source.tobytes()
+            content = file_content(model)
             return run_calls(content, calls, _STOCK_PATHS[engine], threads, unfused=unfused)
         run = load(model, backends_of(engine), [array.shape for array in calls[0]], threads)
         return [run(*inputs) for inputs in calls]

@@ -26,7 +26,7 @@ from litelower_lowering.litert.stock import LITERT_ERRORS, Session
 from litelower_lowering.rewrite import Change, rewrite_model
 from litelower_lowering.rewrite.metadata import refresh_metadata
 from litelower_models.files import refuse_to_overwrite, write_atomically
-from litelower_models.format.reader import ModelSource, read_model
+from litelower_models.format.reader import ModelSource, read_model, split_role
 from litelower_models.format.writer import write_model
 from litelower_models.graph import Model
 
@@ -88,7 +88,7 @@ def convert(
     is_due, preprocessing = quantize != "none", preprocessing or Preprocessing()
     if is_due and (request.is_beyond_tensorflow or not is_foreign):
         require("quantize", "quantizing this way" if is_foreign else "quantizing a .tflite model")
-    inputs = [path] if path else []
+    inputs = [Path(split_role(path)[0])] if path else []
     inputs += [Path(calibration)] if isinstance(calibration, str | os.PathLike) else []
     if output is not None:
         _check_output(Path(output), inputs)

@@ -64,8 +64,8 @@ class Study:
     """Estimates every noise of `quantized` from a few forward and backward passes in floats.
 
     `calls` are real numbers, in the order of its inputs. `source` is the float model's graph, and
-    `expected` gives its outputs for a call's number, in the quantized model's order. Without it, the
-    source is trusted to differ by rounding alone. Raises ModelError if there is no float form.
+    `expected` gives its outputs for a call's number, in the quantized model's order. Without it,
+    the source is trusted to differ by rounding alone. Raises ModelError without a float form.
     """
 
     def __init__(

@@ -24,6 +24,7 @@ from litelower.tools.convert.quantize.widening import (
     propose,
     shortest,
     suits_int16,
+    weights_energy,
 )
 from litelower.tools.damage import Study, rank_layers
 from litelower.tools.float_twin import with_plain_weights
@@ -40,7 +41,7 @@ FLOAT_LAYER = Code(
     "nothing.",
 )
 
-_MARGIN = 0.8  # of the tolerance; mending leaves the rest for inputs that it has not seen
+_MARGIN = 0.7  # of the tolerance; mending leaves the rest for inputs that it has not seen
 _HARMLESS = 0.2  # of the tolerance; such a result is left as it is
 _MOST_ROUNDS = 4  # each may widen a layer once more
 _CHEAP_WORK = 5e10  # for one attempt, in multiplications
@@ -228,9 +229,12 @@ class _Search:
         def extended(more: Sequence[Widening]) -> Attempt:
             return self.attempt([*start.widenings, *more])
 
+        of_weights = sum(weights_energy(study) for study in studies)
         latest = None
         for in_floats in (False,) if request.integers_only else (False, True):
-            widenings, total = propose(self.layers, start.precisions, studies, aim, in_floats)
+            widenings, total = propose(
+                self.layers, start.precisions, studies, aim, of_weights, in_floats
+            )
             if not in_floats and not request.integers_only:
                 likely = predicted_count(widenings, total, aim**2)
                 widenings = list(takewhile(partial(suits_int16, self.layers), widenings))

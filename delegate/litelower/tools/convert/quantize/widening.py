@@ -58,23 +58,37 @@ class _Need:
 
 
 def propose(
-    layers: Layers, now: Precisions, studies: Sequence[Study], aim: float, in_floats: bool
+    layers: Layers,
+    now: Precisions,
+    studies: Sequence[Study],
+    aim: float,
+    of_weights: float,
+    in_floats: bool,
 ) -> tuple[list[Widening], float]:
     """The changes in the order in which to make them, and the squared error before the first.
 
-    Weights keep their bits for as long as activations can make up for them.
+    Weights keep their bits for as long as activations can make up for them. `of_weights` is the
+    squared error that they cause by themselves.
     """
     tensors, weights = _needs(layers, now, studies, in_floats)
     total = sum(noise.energy for study in studies for noise in study.noises)
     heavy = sorted(weights, key=lambda need: -need.energy)
     left, early = sum(need.energy for need in heavy), 0
-    while early < len(heavy) and left > _WEIGHTS_SHARE * aim**2:
+    # Bytes are spent on what was measured, and the estimates only say which weights do it.
+    most = _WEIGHTS_SHARE * aim**2 * left / max(of_weights, 1e-12)
+    while early < len(heavy) and left > most:
         left, early = left - heavy[early].energy, early + 1
     ordered = [need.widening(layers, need.changes, need.energy) for need in heavy]
     by_tensor = _by_gain(layers, tensors)
     # An estimate of gross damage is too rough to spend bytes on, so activations go first.
     gross = next((i for i, each in enumerate(by_tensor) if each.gain < aim**2), len(by_tensor))
     return [*by_tensor[:gross], *ordered[:early], *by_tensor[gross:], *ordered[early:]], total
+
+
+def weights_energy(study: Study) -> float:
+    """The squared error from the rounding of all weights, by one run."""
+    noises = (noise for noise in study.noises if noise.in_weights)
+    return study.measure(n for n in noises if study.writers[n.value].name in WEIGHTED) ** 2
 
 
 def suits_int16(layers: Layers, widening: Widening) -> bool:
