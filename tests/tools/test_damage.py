@@ -121,7 +121,11 @@ def filters(*shape):
 WINDOW = {"stride_h": 2, "stride_w": 1}
 POOL = {**WINDOW, "filter_height": 2, "filter_width": 2, "padding": 1}
 NODES = {
-    "CONV_2D": ([filters(6, 3, 2, 2), filters(6)], "Conv2DOptions", {**WINDOW, "dilation_w_factor": 2, "fused_activation_function": 1}),
+    "CONV_2D": (
+        [filters(6, 3, 2, 2), filters(6)],
+        "Conv2DOptions",
+        {**WINDOW, "dilation_w_factor": 2, "fused_activation_function": 1},
+    ),
     "DEPTHWISE_CONV_2D": ([filters(1, 3, 3, 8), filters(8)], "DepthwiseConv2DOptions", WINDOW),
     "FULLY_CONNECTED": ([filters(3, 4), filters(3)], "FullyConnectedOptions", {}),
     "BATCH_MATMUL": ([filters(5, 3)], "BatchMatMulOptions", {"adj_x": True}),
@@ -137,8 +141,12 @@ NODES = {
     "TANH": ([], None, {}),
     "TRANSPOSE": ([np.int32([0, 3, 1, 2])], None, {}),
     "MIRROR_PAD": ([np.int32([[0, 0], [1, 2], [1, 0], [0, 0]])], "MirrorPadOptions", {}),
-    "TRANSPOSE_CONV": ([np.int32([1, 12, 5, 3]), filters(3, 3, 3, 4)], "TransposeConvOptions", WINDOW),
-}  # fmt: skip
+    "TRANSPOSE_CONV": (
+        [np.int32([1, 12, 5, 3]), filters(3, 3, 3, 4)],
+        "TransposeConvOptions",
+        WINDOW,
+    ),
+}
 
 
 @pytest.mark.parametrize("op", NODES)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from litelower.planning.plan import InputShapes, Plan, input_names, resolve_shapes
+from litelower.planning.plan import InputShapes, Plan, resolve_shapes
 from litelower.planning.registry import name_of
 from litelower.runtime.random_inputs import random_inputs
 from litelower.tools.calibration import entry_calls
@@ -27,21 +27,22 @@ from litelower.tools.compare.engines import (
     run_engine,
 )
 from litelower.tools.compare.files import clipped_inputs, compare_files, shared_random_inputs
+from litelower.tools.compare.quantized import quantized_side
 from litelower.tools.compare.result import Comparison, Divergence
 from litelower.tools.compare.search import EnginePair, first_lone_node, smallest_group
 from litelower.tools.damage import LayerDamage
 from litelower.tools.media.encoding import to_real, to_stored
 from litelower.tools.media.finding import kind_of
-from litelower.tools.media.samples import Calls, Preprocessing, Samples
+from litelower.tools.media.samples import Calls, Preprocessing
 from litelower.tools.signatures import as_main, read_calls
 from litelower.tools.tolerances import LARGEST_TOLERANCE, Difference, differences, is_quantized
 from litelower_lowering.analysis.export import export_steps
-from litelower_models.format.metadata import read_metadata
 from litelower_models.format.reader import ModelSource, read_model
 
 __all__ = ["Comparison", "Divergence", "LayerDamage", "compare"]
 
 _RANDOM_CALLS = 2  # the second one sees the state that the first has left
+_RANKING_CALLS = 8
 
 
 def compare(
@@ -77,6 +78,8 @@ def compare(
         else:
             calls = [list(map(to_real, call, plan.entries[0].inputs)) for call in calls]
             is_real_data = bool(calls)
+            if quantized_side(*plans) is not None:
+                seeds = range(seed, seed + _RANKING_CALLS)
             calls = calls or [shared_random_inputs(*plans, each) for each in seeds]
             result = compare_files(*plans, calls, pair, is_real_data=is_real_data)
             result = replace(result, notes=[*result.notes, *clipped_inputs(*plans, calls)])

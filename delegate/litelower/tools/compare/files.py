@@ -37,18 +37,22 @@ from litelower_models.diagnostics import ModelError, brackets
 from litelower_models.graph import Array
 
 _MOST_EXPOSED_BYTES = 2**28
+_BELL_TERMS = 6
 
 
 def shared_random_inputs(first: Plan, second: Plan, seed: int) -> list[Array]:
     """Real numbers for the first model's inputs that both models can hold, in either order."""
     drawn: dict[Value, Array] = {}
     limits: dict[Value, tuple[float, float]] = {}
+    is_calibrated = quantized_side(first, second) is not None
     for graph in (first.entries[0], second.entries[0]):
         held, rng = tuple(_as_held(v, graph) for v in graph.inputs), np.random.default_rng(seed)
         arrays = random_inputs(replace(graph, inputs=held), seed)
         for value, form, array in zip(graph.inputs, held, arrays, strict=True):
             drawn[value], limits[value] = to_real(array, form), real_range(form)
-            if form.quant:  # real data lies between the steps
+            if form.quant and is_calibrated:  # on data that seldom reaches the ends of its range
+                drawn[value] = rng.uniform(*limits[value], (_BELL_TERMS, *form.shape)).mean(0)
+            elif form.quant:  # real data lies between the steps
                 drawn[value] = drawn[value] + form.quant.scale * rng.uniform(-0.5, 0.5, form.shape)
     shared = {}
     for a, b in _paired_inputs(first, second):

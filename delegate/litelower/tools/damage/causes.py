@@ -141,8 +141,9 @@ class Explainer:
             carries_most = noise.by_channel[channel] > noise.independent / 2
             if not (carries_most and 0 < _UNLIKE * peaks[channel] < typical):
                 return None
-        while earlier := self._inherited_from(made, channel, peaks[channel] > typical):
-            made = earlier
+        is_large = bool(peaks[channel] > typical)
+        while earlier := self._inherited_from(made, channel, is_large):
+            made, channel = earlier
         peaks = self._peaks(made)
         live = np.sort(peaks[peaks > 0])
         detail = (
@@ -151,17 +152,23 @@ class Explainer:
         )
         return self._unlike(made) or Explanation(made, "outlier-channel", detail)
 
-    def _inherited_from(self, made: Value, channel: int, is_large: bool) -> Value | None:
+    def _inherited_from(
+        self, made: Value, channel: int, is_large: bool
+    ) -> tuple[Value, int] | None:
         """The input in which the channel stands out already, if the node keeps channels apart."""
         step = self._writers.get(made)
         if step is None or step.name in WEIGHTED - {"DEPTHWISE_CONV_2D"}:
             return None
-        for value in (self._origin(v) for v in step.operands if not v.is_constant):
-            peaks = self._peaks(value)
-            if peaks.shape == self._peaks(made).shape and peaks[channel] > 0:
-                ratio = peaks[channel] / np.median(peaks[peaks > 0])
+        count, start = len(self._peaks(made)), 0
+        for operand in step.operands:
+            peaks, own = self._peaks(value := self._origin(operand)), channel - start
+            is_part = step.name == "CONCATENATION" and operand.shape[-1] < count
+            start += operand.shape[-1] if is_part else 0
+            is_aligned = len(peaks) == (operand.shape[-1] if is_part else count)
+            if is_aligned and 0 <= own < len(peaks) and peaks[own] > 0:
+                ratio = peaks[own] / np.median(peaks[peaks > 0])
                 if (ratio if is_large else 1 / ratio) >= _UNLIKE:
-                    return value
+                    return value, own
         return None
 
 

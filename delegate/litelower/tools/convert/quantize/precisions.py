@@ -60,6 +60,11 @@ class Layers:
         """The nodes that write, move or read a tensor. It has the fewest bits that one has."""
         return self._groups.get(tensor, frozenset())
 
+    def neighbours(self, places: Iterable[Place]) -> set[Place]:
+        steps = [self.steps[place] for place in places]
+        tensors = {(s.subgraph, v.index) for s in steps for v in (*s.operands, *s.outputs)}
+        return {place for tensor in tensors for place in self.sharing_scale(tensor)}
+
     def first(self, place: Place) -> Precision:
         step = self.steps[place]
         if self.mode == "float16":

@@ -58,9 +58,7 @@ class _Costs:
         layers: Layers, number: int, node: Node, readers: dict[int, Place | None]
     ) -> Place | None:
         if node.op in CONVERSIONS:
-            is_leaving = node.op == "QUANTIZE" and layers.writer((number, node.inputs[0]))
-            maker = layers.writer((number, node.inputs[0]))
-            return maker if is_leaving else readers.get(node.outputs[0]) or maker
+            return readers.get(node.outputs[0]) or layers.writer((number, node.inputs[0]))
         return layers.writer((number, node.outputs[0])) if node.outputs else None
 
 
@@ -75,9 +73,12 @@ def describe(
         return
     before, after = _Costs(layers, first.model), _Costs(layers, last.model)
     counted: set[Place] = set()
+    widened = {place for widening in last.widenings for place in widening.changes}
     for widening in last.widenings:
         places = widening.changes.keys() - counted
-        counted |= places
+        # The conversions around them are theirs too.
+        paying = places | (layers.neighbours(places) - widened - counted)
+        counted |= paying
         kinds = {_kind(layers, place, last) for place in widening.changes}
         yield mend_at(
             layers.steps[widening.subject],
@@ -85,8 +86,8 @@ def describe(
             "float" if "float" in kinds else min(kinds),
             widening.reason,
             len(layers.computing(places)),
-            sum(after.bytes[place] - before.bytes[place] for place in places),
-            sum(after.outside[place] - before.outside[place] for place in places),
+            sum(after.bytes[place] - before.bytes[place] for place in paying),
+            sum(after.outside[place] - before.outside[place] for place in paying),
         )
     for place in sorted(kept):
         step = layers.steps[place]
