@@ -69,7 +69,7 @@ def compare(
     pair = EnginePair(_two_engines(engines, other is not None), num_threads, tolerance)
     plan = _plan(model, input_shapes, signature)
     plans = (plan, plan if other is None else _plan(other, input_shapes, signature))
-    calls = _read_calls(plan, files, preprocessing or Preprocessing())
+    calls = _read_calls(plan, list(files), preprocessing or Preprocessing())
     seeds = range(seed, seed + _RANDOM_CALLS)
     try:
         if other is None:
@@ -112,11 +112,11 @@ def _plan(model: ModelSource, input_shapes: InputShapes | None, signature: str |
 
 
 def _read_calls(
-    plan: Plan, paths: Iterable[str | os.PathLike[str]], preprocessing: Preprocessing
+    plan: Plan, paths: Sequence[str | os.PathLike[str]], preprocessing: Preprocessing
 ) -> Calls:
     """One array file may also stack many samples of real numbers, as calibration data does."""
     try:
-        return read_calls(plan, paths := list(paths), preprocessing)
+        return read_calls(plan, paths, preprocessing)
     except ValueError:
         if len(paths) == 1 and kind_of(Path(paths[0])) == "array":
             with suppress(ValueError):

@@ -55,8 +55,8 @@ def rank_layers(
         has_cause = found.cause != "rounding" and damage >= _HARMFUL and stands_out
         blamed = is_telling and (has_cause or min(damage, error) > tolerance)
         step = study.writers.get(made)
-        place = (step.index, step.name) if step else (None, "input")
+        node, op = (step.index, step.name) if step else (None, "input")
         ranked.append(
-            LayerDamage(*place, made.tensor.name, damage, found.cause, found.detail, blamed)
+            LayerDamage(node, op, made.tensor.name, damage, found.cause, found.detail, blamed)
         )
     return sorted(ranked, key=lambda layer: -layer.damage)

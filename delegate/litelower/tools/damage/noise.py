@@ -210,7 +210,10 @@ def _judged(graph: Graph, count: int) -> set[int]:
 
 
 def _arguments(step: Step, tensors: dict[int, Array]) -> list[Array | None]:
-    return [v and (v.array if v.is_constant else tensors.get(v.index)) for v in step.inputs]
+    return [
+        None if v is None else v.array if v.is_constant else tensors.get(v.index)
+        for v in step.inputs
+    ]
 
 
 def _add(noise: Noise, gradient: Array, error: Array, is_clipped: Array | None) -> None:

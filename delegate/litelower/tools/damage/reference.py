@@ -71,7 +71,7 @@ def with_source_weights(twin: Model, graph: Graph, source: Graph) -> tuple[Model
 def _rounds_to(exact: Array, stored: Value) -> bool:
     real = to_real(stored.array, stored)
     if stored.quant:
-        step = stored.quant.broadcast(stored.rank)[0].astype(np.float32)
+        step: Array = stored.quant.broadcast(stored.rank)[0].astype(np.float32)
     else:
         step = _HALF_PRECISION * np.abs(exact) + np.finfo(np.float16).tiny
     with np.errstate(all="ignore"):

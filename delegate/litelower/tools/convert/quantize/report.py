@@ -47,6 +47,9 @@ class _Costs:
         for number, graph in enumerate(model.subgraphs):
             readers: dict[int, Place | None] = {}
             for index, node in reversed(list(enumerate(graph.nodes))):
+                at_edge = {*node.inputs, *node.outputs} & {*graph.inputs, *graph.outputs}
+                if node.op in CONVERSIONS and at_edge:
+                    continue  # the interface takes its place
                 if owner := self._owner(layers, number, node, readers):
                     stored = (graph.tensors[i].data for i in node.inputs if i != ABSENT)
                     self.bytes[owner] += sum(data.size for data in stored if data is not None)
