@@ -138,6 +138,11 @@ def test_a_picture_or_a_depth_map_is_not_taken_for_a_mask(form):
         library.draw(result)
 
 
+def test_an_array_s_output_is_no_mask_without_labels():
+    np.save("x.npy", np.ones((1, 8, 8, 3)))
+    assert only_result(segmenter("softmax"), "x.npy").mask is None
+
+
 def listener(seconds):
     """Class 1 is a positive signal, in windows of half a second."""
     b = Builder()

@@ -72,14 +72,14 @@ class FileRun:
         results, weights = run_sample(self.model, calls)
         arrays = results[0] if len(results) == 1 else map(np.stack, zip(*results, strict=True))
         ranker, kind = self.ranker, self.samples.kinds[files[0]] if files else None
-        seconds = self.samples.window_seconds
+        seconds, mask = self.samples.window_seconds, ranker.mask(results[0])
         return FileResult(
             files,
             dict(zip(self.model.outputs, arrays, strict=True)),
             ranker.rank(results, weights, self.top),
             kind=kind,
             detections=ranker.detections(results[0]) if ranker.detector else None,
-            mask=ranker.mask(results[0]),
+            mask=mask if mask and (kind == "picture" or mask.labels) else None,
             timeline=ranker.timeline(results, weights, seconds) if kind == "sound" else None,
         )
 
