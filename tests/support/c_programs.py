@@ -11,7 +11,7 @@ import pytest
 
 import litelower
 
-ARM_CORES = ["cortex-a76"]
+ARM_CORES = ["cortex-a72", "cortex-a76"]
 ARM_LIBRARIES = "/usr/aarch64-linux-gnu"
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
 STRICT = ["-std=gnu11", "-Wall", "-Wextra", "-Werror", "-Wl,--fatal-warnings"]

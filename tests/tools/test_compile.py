@@ -315,6 +315,9 @@ CREATES = (
         pytest.param("avx512-vnni", "Haswell", False, marks=on_x86),
         ("cortex-a76", "cortex-a72", False),
         ("cortex-a76", "cortex-a76", True),
+        ("cortex-a72", "cortex-a53", True),
+        ("neon-i8mm", "cortex-a76", False),
+        ("neon-i8mm", "max", True),
     ],
 )
 def test_create_gives_null_on_a_processor_without_the_instructions(cpu, core, is_enough, tmp_path):

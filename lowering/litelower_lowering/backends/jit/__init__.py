@@ -29,8 +29,8 @@ if TYPE_CHECKING:
 JIT_PROCESSOR = Code(
     "jit-processor",
     "note",
-    "The jit back end generates code for x86-64 with AVX2 or better, and for AArch64 with the dot "
-    "product instructions, on Linux and macOS, where a process may make memory executable "
+    "The jit back end generates code for x86-64 with AVX2 or better, and for AArch64, "
+    "on Linux and macOS, where a process may make memory executable "
     "(systemd's MemoryDenyWriteExecute forbids that). Elsewhere the other back ends take its "
     "nodes. They do so too if its results differed from XNNPACK's in this machine's first load.",
 )
