@@ -8,7 +8,7 @@ from support.c_programs import ARM_CORES, RESET, Driver, jit_calls
 pytestmark = jit.needs_jit
 
 
-@corpus.each_model([n for n in corpus.names("quantized", "float", "small") if "postpro" not in n])
+@corpus.each_model(corpus.names("quantized", "float", "small"))
 def test_a_c_program_gives_the_bits_of_jit(name, tmp_path):
     driver, calls = Driver(corpus.path(name), tmp_path), jit_calls(corpus.path(name))
     driver.assert_same_bits([*calls, RESET, *calls])
