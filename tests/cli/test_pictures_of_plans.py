@@ -262,6 +262,15 @@ def test_the_page_of_a_target(visit):
     assert page.eval_on_selector("#n0_1 > rect", stroke) == "rgb(5, 150, 105)"
 
 
+def test_an_address_opens_at_its_node(visit):
+    page = visit(deep_model(30))
+    address = page.url
+    page.evaluate("location.hash = '#n0_100'")
+    page.wait_for_selector("tr.selected[data-node=n0_100]")
+    page.goto(address + "?again#n0_80")
+    assert selected(page) == "n0_80"
+
+
 def test_dot_frames_subgraphs():
     graph = pygraphviz.AGraph(string=litelower.to_dot(report_of(looping_model())))
     assert len(graph.subgraphs()) == 3

@@ -65,7 +65,7 @@ def _ports(
             families[key].append(member)
         for key, (name, tensor) in zip(keys, named, strict=True):
             if key is None or len(families[key]) < _SMALLEST_FAMILY:
-                shown = words.shortened(name, _LONGEST_NAME) if grouped else printable(name)
+                shown = words.shortened(name, _LONGEST_NAME if grouped else 4 * _LONGEST_NAME)
                 own = f'tensor "{words.shortened(tensor.name, _LONGEST_NAME)}"'
                 is_plain = any(tensor.name.startswith(f"{key}_{name}") for key in graph.signatures)
                 is_plain = is_plain and grouped and "serving_default" not in graph.signatures

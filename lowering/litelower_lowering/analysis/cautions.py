@@ -15,8 +15,8 @@ from litelower_models.graph import Model
 VARIABLE_UNSET = Code(
     "variable-unset",
     "warning",
-    "The node reads a resource variable that no node can have assigned by then, so a call that "
-    "reaches it fails.",
+    "The node reads a resource variable or a hash table that no node can have filled by then, so "
+    "a call that reaches it fails.",
 )
 PRECISION_LOST = Code(
     "precision-lost",
@@ -65,6 +65,24 @@ def _check_reads(
             why = "only later nodes assign" if is_late else "no node assigns"
             message = f'it reads the variable "{name}", which {why}'
             step.report(VARIABLE_UNSET(message, fix=how_to_assign(None)))
+
+
+def check_tables(entries: Mapping[int, Graph]) -> None:
+    """Warn of lookups in a table that nothing is imported into."""
+    steps = [
+        step
+        for entry in entries.values()
+        for step in entry.all_steps()
+        if step.name in ("HASHTABLE_IMPORT", "HASHTABLE_FIND") and step.op
+    ]
+    if not all(step.input().is_constant for step in steps):
+        return  # a handle that is chosen at run time may name any table
+    filled = {step.input().ints() for step in steps if step.name == "HASHTABLE_IMPORT"}
+    for step in steps:
+        if (table := step.input().ints()) not in filled:
+            message = f"it reads hash table {table[0]}, which no node fills"
+            fix = "convert the model again from a SavedModel, which keeps the table's initialiser"
+            step.report(VARIABLE_UNSET(message, fix=fix))
 
 
 def how_to_assign(variable: Variable | None, reader: frozenset[str] = frozenset()) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from litelower_lowering.analysis.cautions import check_variables
+from litelower_lowering.analysis.cautions import check_tables, check_variables
 from litelower_lowering.analysis.walk import Analysis
 from litelower_lowering.ir.steps import Graph, Step
 from litelower_lowering.ir.variables import Access, Variables
@@ -43,6 +43,7 @@ def analyse(
         ):
             _hoist_initialisers(analysis)
             check_variables(model, analysis.entries)
+            check_tables(analysis.entries)
             return analysis
     variables.give_up()
     return once()

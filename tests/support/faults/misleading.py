@@ -22,6 +22,13 @@ def variable_is_assigned_too_late(b):
     b.node("ASSIGN_VARIABLE", [variable, b.input([2])], [])
 
 
+@fault("variable-unset", node=1)
+def table_is_never_imported(b):
+    b.node("HASHTABLE", [], [table := b.tensor([1], "resource")], "HashtableOptions", table_id=3)
+    inputs = [table, b.input([1], "string"), b.constant([0], "int64")]
+    b.node("HASHTABLE_FIND", inputs, [b.output([1], "int64")])
+
+
 @fault("variable-access", node=1)
 def variable_is_assigned_by_another_signature(b):
     b.node("READ_VARIABLE", [handle(b, "v")], [b.output([2], name="y")])

@@ -149,6 +149,8 @@ viewport.addEventListener("pointermove", (event) => {
   viewport.scrollBy(-event.movementX, -event.movementY);
 });
 
+addEventListener("hashchange", () => select(location.hash.slice(1)));
+
 const before = history.state;
 history.scrollRestoration = "manual";
 one("#filter").value = before?.text ?? "";

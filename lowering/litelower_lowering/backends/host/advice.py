@@ -43,7 +43,7 @@ _FLEX_CURES = {
     r"ExtractImagePatches": "write it as a convolution with a one-hot filter",
     r"Softsign": "write it as x / (1 + tf.abs(x))",
     r"Sinh|Cosh|Expm1": "write it with tf.exp",
-    r"Atan": "write it as tf.atan2(x, 1.0)",
+    r"Atan": "write it as tf.atan2(x, tf.ones_like(x))",
     r"Asin|Acos": "write it with tf.atan2 and tf.sqrt(1 - x * x)",
     r"IsNan": "write it as tf.not_equal(x, x)",
     r"Assert|Print(V2)?|CheckNumerics": "remove that check or print from the model",
