@@ -22,6 +22,7 @@ from litelower.tools.evaluate import evaluate as evaluate
 from litelower.tools.generate import LanguageModel as LanguageModel
 from litelower.tools.generate import generate as generate
 from litelower.tools.install import install as install
+from litelower.tools.logs import explain_log as explain_log
 from litelower.tools.media.samples import Preprocessing as Preprocessing
 from litelower.tools.regress import regress as regress
 from litelower.tools.regress.baseline import check_baseline as check_baseline

@@ -20,6 +20,7 @@ from litelower.cli.options import with_plugins
 COMMANDS = (
     "demo",
     "inspect",
+    "log",
     "run",
     "generate",
     "evaluate",

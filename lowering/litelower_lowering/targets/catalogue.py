@@ -12,6 +12,8 @@ from litelower_lowering.targets.base import Target
 FAMILIES = {
     "xnnpack": "litelower_lowering.targets.xnnpack.target",
     "gpu": "litelower_lowering.targets.gpu.target",
+    "micro": "litelower_lowering.targets.micro.target",
+    "tflite": "litelower_lowering.targets.tflite.target",
 }
 NAMES = "xnnpack, gpu, micro or tflite-2.N"
 

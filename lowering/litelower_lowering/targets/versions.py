@@ -28,6 +28,13 @@ def needed_version(node: Node, tensors: Sequence[Tensor]) -> int:
     return next(met, OLDEST_VERSIONS.get(node.op, 1))
 
 
+def versions_used(node: Node, tensors: Sequence[Tensor]) -> set[int]:
+    """Every version that brought something which the node uses, whatever the file declares."""
+    use = _Use(node, tensors)
+    met = {version for version, applies in _RULES.get(node.op, {}).items() if applies(use)}
+    return met | {OLDEST_VERSIONS.get(node.op, 1)}
+
+
 def first_release(op: str, version: int) -> Release | None:
     """The first release with this version of a builtin operator, or None if none is known."""
     releases = _RELEASES.get(op, "").split()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+
 from litelower_models.diagnostics import Code, ModelError
-from litelower_models.graph import Model, Options
+from litelower_models.graph import Model, Options, Subgraph
 
 LIMIT_EXCEEDED = Code(
     "limit-exceeded",
@@ -36,16 +38,7 @@ def check_calls(model: Model) -> None:
     graphs = model.subgraphs
     if len(graphs) == 1:
         return
-    callees = [
-        [
-            index
-            for node in graph.nodes
-            for named in called_subgraphs(node.options).values()
-            for index in (named if isinstance(named, tuple) else [named])
-            if 0 <= index < len(graphs)
-        ]
-        for graph in graphs
-    ]
+    callees = [[i for i in _callees(graph) if 0 <= i < len(graphs)] for graph in graphs]
     count, reached = 0, set[int]()
     for root in range(len(graphs)):
         pending: list[tuple[int, ...]] = [] if root in reached else [(root,)]
@@ -56,3 +49,19 @@ def check_calls(model: Model) -> None:
             check_node_count(count)
             if len(path) <= DEEPEST_NESTING:
                 pending += [(*path, index) for index in callees[path[-1]] if index not in path]
+
+
+def reached_subgraphs(model: Model, entries: Iterable[int]) -> set[int]:
+    """These subgraphs, and all that they call."""
+    reached, pending = set[int](), list(entries)
+    while pending:
+        if (index := pending.pop()) not in reached and 0 <= index < len(model.subgraphs):
+            reached.add(index)
+            pending += _callees(model.subgraphs[index])
+    return reached
+
+
+def _callees(graph: Subgraph) -> Iterator[int]:
+    for node in graph.nodes:
+        for named in called_subgraphs(node.options).values():
+            yield from named if isinstance(named, tuple) else [named]

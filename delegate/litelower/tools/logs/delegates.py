@@ -1,0 +1,198 @@
+"""What delegates print about the nodes that they take and leave."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+
+from litelower.tools.logs.messages import Message, builtin_name, pattern, reads
+from litelower.tools.logs.subject import OtherModel, Reading, Subject, cure, place_of, reasons
+from litelower_models.format.schema import enum_values
+
+_REPLACE = "replace it in the source model, or move it to the model's start or end"
+_OPS = "|".join(sorted(enum_values("BuiltinOperator"), key=len, reverse=True))
+_HEADER = pattern(r"operations are not supported by (?:the )?GPU delegate:")
+_COUNTS = (
+    r"<taken> op(?:eration)?s will run on the GPU, and the remaining <left>",
+    r"No operations will run on the GPU, and all <left>",
+)
+_BLOCK = 20_000  # characters of refusals, among other programs' lines
+_VERSIONS = pattern(r"Max version supported: <most>\. Requested version <version>")
+_REPLACING = (
+    r"Replacing <taken>(?: out of <total>)? node\(s\) with delegate \((?P<name>[^()\n]{0,80})\)"
+    r"(?: node, yielding <parts> partitions(?: for subgraph <subgraph>)?)?"
+)
+
+
+def _gpu_subgraphs(counts: re.Match[str], subject: Subject) -> list[int]:
+    """Those that the counts can be of."""
+    left = int(counts["left"])
+    total = left + int(counts.groupdict().get("taken") or 0)
+    predicted = Counter(finding.subgraph for finding in subject.report("gpu").left_out)
+    numbers = [number for number, size in enumerate(subject.sizes) if size == total]
+    if not numbers and any(subject.by_op[op] for op in ("STABLEHLO_COMPOSITE", "CUSTOM")):
+        # LiteRT inlines composites first, and another delegate may have taken the custom nodes.
+        numbers = [number for number, count in predicted.items() if count == left]
+    if not numbers:
+        raise OtherModel(f"the log counts {total} nodes, and the model has {subject.counts()}")
+    return [number for number in numbers if predicted[number] == left][:1] or numbers[:1]
+
+
+def _next_counts(text: str, start: int) -> re.Match[str] | None:
+    found = (pattern(each).search(text, start, start + _BLOCK) for each in _COUNTS)
+    first = min(filter(None, found), key=re.Match.start, default=None)
+    return None if first is None or _HEADER.search(text, start, first.start()) else first
+
+
+@reads(
+    "gpu-refusal",
+    rf"(?<![\w/.])(?:CUSTOM (?P<custom>[\w.\-]{{1,80}})|(?P<op>{_OPS})):(?=\s)"
+    r"(?P<why>[^\n]{0,300})",
+)
+def _gpu_refusal(message: Message, subject: Subject | None) -> Reading | None:
+    text, start = message.match.string, message.match.start()
+    opened = text.rfind("GPU delegate:", max(start - _BLOCK, 0), start)
+    why = message["why"].rstrip('",*')
+    is_listed = opened >= 0 and "will run on" not in text[opened:start]
+    if not is_listed and not why.startswith(("Operation is not supp", "OP is supported, but")):
+        return None  # outside the delegate's list, only its own phrases count
+    op = message["custom"] or message["op"]
+    is_absent = why in ("", op) or why.startswith("Operation is not supported")
+    cause = f"the GPU delegate refused {op}" + (f': "{why}"' if why not in ("", op) else "")
+    if subject is None:
+        return Reading(cause, f"try `litelower convert MODEL -o OUT --target gpu`, or {_REPLACE}")
+    counts = _next_counts(text, start)
+    numbers = _gpu_subgraphs(counts, subject) if counts else None
+    places = subject.all_of(op)
+    places = [place for place in places if numbers is None or place[0] in numbers] or places
+    if versions := _VERSIONS.search(why):
+        version = int(versions["version"])
+        places = [place for place in places if subject.node(place).version == version] or places
+    findings = [f for f in subject.findings("gpu", places) if f.effect != "stranded"]
+    if findings and not (is_absent and len(findings) < len(places)):
+        fix = cure(findings, "gpu", _REPLACE)
+        return Reading(f"{cause}; {reasons(findings)}", fix, list(map(place_of, findings)))
+    which = "" if is_absent or versions or len(places) == 1 else ", in one or more of these nodes"
+    cause += f"{which}. The newest delegate takes them, so this one is probably older"
+    return Reading(cause, f"update the GPU delegate, or {_REPLACE}", places)
+
+
+@reads("gpu-count", *_COUNTS)
+def _gpu_counts(message: Message, subject: Subject | None) -> Reading:
+    left, taken = message.number("left"), int(message["taken"] or 0)
+    cause = f"{left} of {left + taken} nodes run on the CPU"
+    rule = "the GPU delegate keeps only its largest run of nodes, so a refused node strands others"
+    if subject is None:
+        return Reading(f"{cause}: {rule}", "try `litelower convert MODEL -o OUT --target gpu`")
+    return _left_out(cause, left, "gpu", _gpu_subgraphs(message.match, subject), subject)
+
+
+def _left_out(cause: str, left: int, target: str, numbers: list[int], subject: Subject) -> Reading:
+    findings = [each for each in subject.report(target).left_out if each.subgraph in numbers]
+    refused = [each for each in findings if each.effect != "stranded"]
+    ops = ", ".join(f"{n} {op}" for op, n in Counter(f.op for f in refused).most_common(4))
+    if not findings:
+        cause += ". The newest delegate takes them all, so this one is older or set up otherwise"
+        return Reading(cause, "update the runtime, and check the delegate's options")
+    if len(findings) != left:
+        cause += f". The newest delegate leaves {len(findings)}, so this one differs; of those"
+    cause += f": {len(refused)} refused ({ops}), as {reasons(refused)}"
+    if stranded := len(findings) - len(refused):
+        cause += f"; and {stranded} stranded behind them"
+    return Reading(cause, cure(refused, target, _REPLACE), list(map(place_of, findings)))
+
+
+@reads(
+    "delegated-count",
+    _REPLACING,
+    r"(?<!\w)(?P<name>\w{1,40}) delegate: <taken> nodes delegated out of <total> nodes",
+)
+def _replaced(message: Message, subject: Subject | None) -> Reading:
+    name, taken = message["name"] or "a delegate", message.number("taken")
+    total, numbers = int(message["total"] or 0), list[int]()
+    is_second = False
+    if subject:
+        named = [message.number("subgraph")] if message["subgraph"] else range(len(subject.sizes))
+        sizes = {number: subject.sizes[number] for number in named if number < len(subject.sizes)}
+        numbers = [n for n, size in sizes.items() if (size == total if total else size >= taken)]
+        if not numbers:  # a second delegate counts what the first left, and that one's own nodes
+            earlier = {int(m["total"] or 0) for m in pattern(_REPLACING).finditer(message.before)}
+            numbers = [n for n, size in sizes.items() if size in earlier and size > total >= taken]
+            is_second = True
+        if not numbers and subject.by_op["STABLEHLO_COMPOSITE"] and total > subject.sizes[0]:
+            numbers = [0]  # they were inlined
+        if not numbers:
+            raise OtherModel(
+                f"the log counts {total or taken} nodes, and the model has {subject.counts()}"
+            )
+        total = total or sizes.get(numbers[0], 0)
+    if taken == total:
+        return Reading(f"{name} took all {total} nodes", "nothing: no node is left out")
+    cause = f"{name} took {taken} nodes" + (
+        f" of {total}, and left {total - taken}" if total else ""
+    )
+    key = name.lower()
+    target = "xnnpack" if "xnn" in key else "gpu" if "gpu" in key or "metal" in key else None
+    if subject is None or target is None or is_second:
+        cause += ", after another delegate had its turn" * is_second
+        hint = f"`litelower inspect MODEL --target {target}` names the nodes that it leaves"
+        return Reading(
+            cause, hint if target else "turn on that delegate's own log, for its reasons"
+        )
+    predicted = Counter(each.subgraph for each in subject.report(target).left_out)
+    numbers = [n for n in numbers if predicted[n] == total - taken][:1] or numbers[:1]
+    return _left_out(cause, total - taken, target, numbers, subject)
+
+
+@reads(
+    "gpu-failed",
+    r"TfLite(?:Gpu|Metal)Delegate (?P<stage>Init|Prepare|Invoke): (?P<why>[^\n]{1,300})",
+)
+def _gpu_failed(message: Message, subject: Subject | None) -> Reading | None:
+    why = message["why"]
+    if why.startswith("delegate is not initialized"):
+        return None  # it follows the message with the cause
+    cause = f'the GPU delegate took its nodes, and then failed: "{why}"'
+    fix = "run on the CPU, to see whether the model itself is at fault"
+    if subject is None:
+        return Reading(cause, fix)
+    findings = [each for each in subject.report("gpu").warnings if each.effect == "fails"]
+    places = list(map(place_of, findings))
+    if named := re.match(rf"({_OPS}):", why):
+        places = [p for p in places if subject.node(p).op == named[1]] or subject.all_of(named[1])
+    return Reading(cause, cure(subject.findings("gpu", places), "gpu", fix), places)
+
+
+@reads("delegate-refusal", r"operator #<code>,? node #<node>(?::[\x20\t]*(?P<more>[^\n]{0,200}))?")
+def _arm_nn_node(message: Message, subject: Subject | None) -> Reading:
+    """Its first number is the kind of operator, and only the second is a node."""
+    op, line = builtin_name(message.number("code")), message.before.rpartition("\n")[2]
+    why = re.sub(r"\s+in\s*$", "", line.rpartition("Delegate:")[2].strip())[-200:]
+    places = subject.numbered(message.number("node"), op)[:1] if subject else []
+    fix = f"that node runs on LiteRT's own kernels; to delegate it, {_REPLACE}"
+    if "dynamic" in why.lower():
+        fix = "run `litelower convert MODEL -o OUT --input-shape ...`, which folds computed shapes"
+    said = " ".join(filter(None, (why, message["more"])))
+    return Reading(f'Arm NN refused {op} (operator #{message["code"]}): "{said}"', fix, places)
+
+
+@reads(
+    "delegate-refusal",
+    r"Operator (?P<op>\w{1,60}) \[\d{1,4}\] is not supported by armnn",
+    rf"WARNING: (?P<op>{_OPS}): not supported by armnn:?(?P<why>[^\n]{{0,200}})",
+)
+def _arm_nn_operator(message: Message, subject: Subject | None) -> Reading:
+    op, why = message["op"], message["why"]
+    cause = f'Arm NN refused one or more {op} nodes: "{why}"' if why else f"Arm NN has no {op}"
+    fix = f"they run on LiteRT's own kernels; update Arm NN, or {_REPLACE}"
+    return Reading(cause, fix, subject.all_of(op) if subject else [])
+
+
+@reads("delegate-refusal", rf"(?<!\w)(?:in|delegate) (?:(?P<op>{_OPS}) )?node #<node>")
+def _refused_node(message: Message, subject: Subject | None) -> Reading:
+    """XNNPACK's in a verbose build, and some of Arm NN's."""
+    line = message.before.rpartition("\n")[2] + message.match[0] + message.after.partition("\n")[0]
+    places = subject.numbered(message.number("node"), message["op"] or None)[:1] if subject else []
+    findings = subject.findings("xnnpack", places) if subject and "Armnn" not in line else []
+    cause = f'the delegate refused it: "{line.rpartition("ERROR:")[2].strip()[-200:]}"'
+    return Reading(cause, cure(findings, "xnnpack", _REPLACE), places)

@@ -1,0 +1,1 @@
+"""The releases of TensorFlow Lite that apps still ship."""
