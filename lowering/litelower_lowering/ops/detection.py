@@ -26,6 +26,7 @@ from litelower_lowering.ops.common.checks import (
     single_int,
 )
 from litelower_lowering.ops.common.custom_options import CustomOptions
+from litelower_lowering.ops.common.heaps import TiedHeap, best_positions
 from litelower_lowering.ops.quant.fixed_point import (
     dequantize,
 )
@@ -86,28 +87,39 @@ class NonMaxSuppression(Op):
         ) -> Sequence[Array]:
             if sigma is not None:
                 _check_sigma(sigma, step.input(5))
-            boxes = np.sort(corners.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
             left = np.flatnonzero(scores > score_threshold)
+            boxes = np.sort(corners[left].reshape(-1, 2, 2), axis=1).reshape(-1, 4)
             scores, most, count = scores[left], min(self.most, left.size), 0
             chosen, chosen_scores = np.zeros(self.most, np.int32), np.zeros(self.most, np.float32)
-            while left.size and count < most:
-                best = scores.argmax()
-                chosen[count], chosen_scores[count] = left[best], scores[best]
-                count += 1
-                overlaps = _overlaps(boxes[left[best]], boxes[left])
-                if sigma:
-                    scores = scores * np.exp(np.float32(-0.5 / sigma) * overlaps * overlaps)
-                stays = ~(overlaps >= overlap_threshold) & (scores > score_threshold)
-                left, scores = left[stays], scores[stays]
+            heap, stays = TiedHeap(), np.ones(left.size, bool)
+            for position, score in enumerate(scores.tolist()):
+                heap.push((score, position))
+            while heap and count < most:
+                before, best = heap.take()
+                if not stays[best]:
+                    continue
+                # A chosen box goes back too, and is later suppressed by itself.
+                heap.push((score := scores[best].item(), best))
+                if score == before:
+                    chosen[count], chosen_scores[count] = left[best], score
+                    count += 1
+                    overlaps = _overlaps(boxes[best], boxes)
+                    if sigma:
+                        scores = scores * np.exp(np.float32(-0.5 / sigma) * overlaps * overlaps)
+                    stays &= ~(overlaps >= overlap_threshold) & (scores > score_threshold)
             return [chosen, *[chosen_scores] * self.gives_scores, np.array(count, np.int32)]
 
         return run
 
 
+def negative_sigma(sigma: float, source: Value) -> Fault:
+    message = f"the sigma, tensor {source.index}, is {sigma:g}, but may not be negative"
+    return Fault(OPERAND_VALUE, message, tensor=source.index)
+
+
 def _check_sigma(sigma: Array, source: Value) -> None:
     if sigma < 0:
-        message = f"the sigma, tensor {source.index}, is {sigma:g}, but may not be negative"
-        raise Fault(OPERAND_VALUE, message, tensor=source.index)
+        raise negative_sigma(float(sigma), source)
 
 
 @operator(
@@ -212,7 +224,9 @@ class DetectionPostProcess(Op):
 
     def _choose_boxes(self, boxes: Array, scores: Array) -> tuple[Array, Array, Array, int]:
         rows = self._suppress(boxes, scores.max(axis=1), self.max_detections)
-        classes = descending_order(scores[rows])[:, : self.classes_per_detection]
+        wanted = min(self.classes_per_detection, self.classes)
+        best = [best_positions(each, wanted) for each in scores[rows].tolist()]
+        classes = np.array(best, np.intp).reshape(-1, wanted)
         firsts = np.arange(rows.size)[:, None] * self.classes_per_detection
         return firsts + np.arange(classes.shape[1]), rows[:, None], classes, rows.size
 

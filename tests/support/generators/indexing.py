@@ -193,7 +193,8 @@ def rfft2d(op, rng):
 @generator("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 def non_max_suppression(op, rng):
     g, count, is_soft = Sketch(rng), rng.integers(1, 60), op.endswith("5")
-    inputs = [g.feed([count, 4]), g.feed([count], values=rng.random(count))]
+    scores = pick(rng, rng.random(count), rng.integers(0, 8, count) / 8)
+    inputs = [g.feed([count, 4]), g.feed([count], values=scores)]
     settings = [int(rng.integers(1, 30)), rng.uniform(0.1, 0.9), rng.uniform(0, 0.6)]
     inputs += map(g.constant, settings + [pick(rng, 0.0, 0.5)] * is_soft)
     kinds = ["int32", *["float32"] * is_soft, "int32"]
@@ -210,7 +211,7 @@ def detection_post_process(op, rng):
         return {"scale": scale, "zero_point": zero_point} if kind == "uint8" else {}
 
     unit = 1 if kind == "uint8" else 1 / 256
-    scores = rng.permutation(256)[: count * columns] * unit
+    scores = rng.permutation(256)[: count * columns] // (tie := pick(rng, 1, 64)) * tie * unit
     inputs = [
         g.feed([1, count, pick(rng, 4, 6)], kind, **quant(0.05, 128)),
         g.feed([1, count, columns], kind, values=scores, **quant(1 / 256)),

@@ -57,6 +57,16 @@ def exp_of_negative(x: Vec) -> Vec:
     return x.compare("slt", _LOWEST_NORMAL_POWER).select(x.like(0), power)
 
 
+def exp_of_double(x: Vec) -> Vec:
+    """For results that end as float32, whose range is all that it covers."""
+    x = x.at_least(-700).at_most(700)
+    shifted = x.fma(math.log2(math.e), 1.5 * 2**52 + 1023)
+    n = shifted - (1.5 * 2**52 + 1023)
+    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
+    scale = shifted.bits_as("i64").binary("shl", 52).bits_as("double")
+    return _polynomial(r, [1 / math.factorial(power) for power in range(13)]) * scale
+
+
 def logistic_divisor(x: Vec) -> Vec:
     """1 + exp(-x). At the lower clamp the scale is infinite, which is what dividing needs."""
     scale, r = _reduce(x.at_least(-89).at_most(20), sign=-1)

@@ -9,6 +9,7 @@ from litelower_lowering.backends.jit.rules import (  # noqa: F401  (each registe
     products,
     recurrent,
     reductions,
+    selection,
     spectral,
     updates,
     windows,
