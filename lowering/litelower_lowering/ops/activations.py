@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from litelower_lowering.ir.definition import FLOAT, QUANTIZED, Operand, operator
+from litelower_lowering.ir.definition import QUANTIZED, Operand, operator
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
 from litelower_lowering.ops.common.fused_activation import stored_limits
@@ -28,7 +28,7 @@ from litelower_lowering.ops.quant.tables import Curve, rounded_once, sigmoid_int
 from litelower_lowering.ops.unary import FLOATS, Unary, is_quantized, unary
 from litelower_models.graph import Array
 
-_BYTES = (*FLOAT, "int8", "uint8")
+_BYTES = (*FLOATS, "int8", "uint8")
 _RELU_BOUNDS = {
     "RELU": (0.0, math.inf),
     "RELU6": (0.0, 6.0),
@@ -36,10 +36,10 @@ _RELU_BOUNDS = {
     "RELU_N1_TO_1": (-1.0, 1.0),
 }
 
-unary("ELU", lambda x: np.where(x < 0, np.expm1(x), x), (*FLOAT, "int8"))
+unary("ELU", lambda x: np.where(x < 0, np.expm1(x), x), (*FLOATS, "int8"))
 
 
-@operator(["RELU", "RELU6"], Operand("input", (*FLOAT, *QUANTIZED)))
+@operator(["RELU", "RELU6"], Operand("input", (*FLOATS, *QUANTIZED)))
 @operator(["RELU_0_TO_1", "RELU_N1_TO_1"], Operand("input", _BYTES))
 @dataclass(frozen=True)
 class Relu(Unary):
@@ -57,7 +57,7 @@ class Relu(Unary):
         return store(steps, target, stored_limits(self.bounds, target))
 
 
-@operator("LEAKY_RELU", Operand("input", (*FLOAT, *QUANTIZED)), options="LeakyReluOptions")
+@operator("LEAKY_RELU", Operand("input", (*FLOATS, *QUANTIZED)), options="LeakyReluOptions")
 @dataclass(frozen=True)
 class LeakyRelu(Unary):
     alpha: float

@@ -30,6 +30,7 @@ from litelower_lowering.ops.quant.fixed_point import (
     scale64,
     store,
 )
+from litelower_lowering.ops.unary import FLOATS
 from litelower_lowering.runtime import Runtime
 from litelower_models.diagnostics import Fault, brackets
 from litelower_models.graph import Array
@@ -101,7 +102,7 @@ class Sub(_Sum):
         return np.asarray(a - b)
 
 
-@operator("SQUARED_DIFFERENCE", *pair((*FLOAT, "int8", "int32")))
+@operator("SQUARED_DIFFERENCE", *pair((*FLOATS, "int8", "int32")))
 class SquaredDifference(_Rescaling):
     def real(self, a: Array, b: Array) -> Array:
         return np.asarray(np.square(a - b))
@@ -129,7 +130,7 @@ class Mul(_Rescaling):
         return lambda a, b: finish(centred(a, first) * centred(b, second))
 
 
-@operator("DIV", *pair((*FLOAT, *QUANTIZED, "int32")), options="DivOptions")
+@operator("DIV", *pair((*FLOATS, *QUANTIZED, "int32")), options="DivOptions")
 class Div(_Rescaling):
     def real(self, a: Array, b: Array) -> Array:
         refuse_zero(b)
@@ -162,7 +163,7 @@ class Div(_Rescaling):
         return checked
 
 
-@operator("PRELU", Operand("input", (*FLOAT, *QUANTIZED)), Operand("slope", (*FLOAT, *QUANTIZED)))
+@operator("PRELU", Operand("input", (*FLOATS, *QUANTIZED)), Operand("slope", (*FLOATS, *QUANTIZED)))
 class Prelu(Binary):
     @classmethod
     def parse(cls, step: Step) -> Self:

@@ -20,6 +20,7 @@ from litelower_lowering.ir.definition import (
 )
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ops.common.fused_activation import Activation
+from litelower_lowering.ops.common.halves import in_float32
 from litelower_lowering.ops.common.operands import ARITHMETIC_DOMAIN, broadcast, warn_if_rescaled
 from litelower_lowering.ops.quant.fixed_point import Multiplier, centred
 from litelower_lowering.ops.quant.tables import every_value
@@ -54,7 +55,7 @@ class Binary(Op):
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         if not self.quantized:
-            return lambda a, b: self.activation.apply(np.asarray(self.real(a, b)))
+            return in_float32(step, lambda a, b: self.activation.apply(np.asarray(self.real(a, b))))
         function, values = self.stored(step), every_value(np.dtype("uint8"))
         if step.input().dtype.itemsize > 1 or step.output.size < values.size**2:
             return function
@@ -67,9 +68,17 @@ def pair(types: Sequence[str]) -> tuple[Operand, Operand]:
     return Operand("first input", types), Operand("second input", types, like=0)
 
 
+def zero_divisor() -> Fault:
+    return Fault(ARITHMETIC_DOMAIN, "it divides an integer or a quantized value by zero")
+
+
+def negative_power() -> Fault:
+    return Fault(ARITHMETIC_DOMAIN, "it raises an integer to a negative power")
+
+
 def refuse_zero(divisor: Array, zero: int = 0) -> None:
     if divisor.dtype.kind != "f" and (divisor == zero).any():
-        raise Fault(ARITHMETIC_DOMAIN, "it divides an integer or a quantized value by zero")
+        raise zero_divisor()
 
 
 def _floor_div(a: Array, b: Array) -> Array:
@@ -86,7 +95,7 @@ def _floor_mod(a: Array, b: Array) -> Array:
 
 def _power(a: Array, b: Array) -> Array:
     if b.dtype.kind != "f" and (b < 0).any():
-        raise Fault(ARITHMETIC_DOMAIN, "it raises an integer to a negative power")
+        raise negative_power()
     return np.asarray(np.power(a, b))
 
 

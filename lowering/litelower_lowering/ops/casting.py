@@ -33,7 +33,7 @@ from litelower_lowering.ops.quant.fixed_point import (
     store,
 )
 from litelower_lowering.runtime import Runtime
-from litelower_models.diagnostics import Diagnostic, Fault, brackets
+from litelower_models.diagnostics import Fault, brackets
 from litelower_models.format.storage import integer_range
 from litelower_models.graph import Array
 
@@ -61,17 +61,12 @@ def _check_quantization(value: Value, shape: tuple[int, ...]) -> None:
         raise Fault(QUANTIZATION, message, tensor=value.index)
 
 
-def _only_in_xnnpack(step: Step) -> Diagnostic:
-    message = f"only LiteRT's XNNPACK path has {step.name} to {step.output}"
-    return UNSUPPORTED_TYPE(message, tensor=step.output.index)
-
-
 @operator("QUANTIZE", Operand("input", list(_QUANTIZES_TO)))
 class Quantize(Op):
     def infer(self, step: Step) -> Sequence[Result]:
         source, target = step.input(), step.output
         if source.type == "float32" and target.type == "float16":
-            leave_to_host(step, _only_in_xnnpack(step))
+            return [Result(source.shape, "float16")]
         if step.verdict == "foreign":
             return [Result(source.shape, target.type)]
         stored_type = output_type(step, *_QUANTIZES_TO[source.type])
@@ -84,6 +79,8 @@ class Quantize(Op):
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         source, target = step.input(), step.output
+        if target.type == "float16":
+            return lambda real: real.astype(np.float16)
         if source.type in _REAL:
             return lambda real: quantize(real.astype(np.float32, copy=False), target)
         multiplier = Multiplier.of(source.per_tensor().scale / target.per_tensor().scale)
@@ -96,12 +93,11 @@ class Dequantize(Op):
         if "float" not in step.input().type:
             _check_quantization(step.input(), step.input().shape)
         if step.input().type in ("int8", "uint8") and step.output.type == "float16":
-            leave_to_host(step, _only_in_xnnpack(step))
             return [Result(step.input().shape, "float16")]
         return [Result(step.input().shape, "float32")]
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
-        return lambda stored: dequantize(stored, step.input())
+        return lambda stored: dequantize(stored, step.input()).astype(step.output.dtype, copy=False)
 
 
 @operator("DENSIFY", Operand("input", (*FLOAT, "float16", "int8")))
@@ -156,12 +152,15 @@ class FakeQuant(Op):
             raise Fault(OPTION_VALUE, message)
         return cls(low, high, (first, 2**bits - 1))
 
-    def kernel(self, step: Step, runtime: Runtime) -> Kernel:
-        # The range moves so that zero falls on a level.
+    def nudged(self) -> tuple[float, float, float]:
+        """The range, moved so that zero falls on a level, and the distance between levels."""
         first, last = np.array(self.levels, np.float32)
         scale = (np.float32(self.high) - np.float32(self.low)) / (last - first)
         zero_point = round_away(clamp(first - np.float32(self.low) / scale, first, last))
-        low, high = (first - zero_point) * scale, (last - zero_point) * scale
+        return float((first - zero_point) * scale), float((last - zero_point) * scale), float(scale)
+
+    def kernel(self, step: Step, runtime: Runtime) -> Kernel:
+        low, high, scale = np.array(self.nudged(), np.float32)
         inverse = np.float32(1) / scale
 
         def run(x: Array) -> Array:

@@ -90,8 +90,8 @@ class FullyConnected(Contraction):
 
 @operator(
     "BATCH_MATMUL",
-    Operand("first input", (*FLOAT, "int8", "int16"), rank=_MATRICES),
-    Operand("second input", (*FLOAT, "int8", "int16", "int4"), rank=_MATRICES),
+    Operand("first input", (*FLOAT, "float16", "int8", "int16"), rank=_MATRICES),
+    Operand("second input", (*FLOAT, "float16", "int8", "int16", "int4"), rank=_MATRICES),
     options="BatchMatMulOptions",
 )
 @dataclass(frozen=True)

@@ -121,14 +121,19 @@ class Softmax(Op):
 
         return softmax
 
-    def _int16_kernel(self, step: Step) -> Kernel:
+    def int16_tables(self, step: Step) -> tuple[Array, Array]:
+        """The power for each distance below a row's peak, and the knots of the reciprocal."""
         ends = np.array([-32768, 32767]) * (2 / 65535)
         exp = knots(np.exp, np.array([-65535, 0]) * (10 / 65535), ends)
         inverse = knots(lambda x: 1 / (1 + x), np.array([0, 65535]) * (1 / 65535), ends)
         factor = Multiplier.of(scale64(step.input()) * self.beta / (10 / 65535))
+        return interpolate(exp, saturate(factor.scale(-np.arange(2**16)) + 32767, 16)), inverse
+
+    def _int16_kernel(self, step: Step) -> Kernel:
+        table, inverse = self.int16_tables(step)
 
         def softmax(q: Array) -> Array:
-            powers = wide(interpolate(exp, saturate(factor.scale(-_distances(q)) + 32767, 16)))
+            powers = wide(table[_distances(q)])
             total = saturate(powers.sum(-1, keepdims=True))
             zeros = leading_zeros(total)
             fraction = (((total << (zeros - 1)) + 2**13) >> 14) - 3 * 2**15

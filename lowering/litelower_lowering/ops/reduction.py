@@ -32,6 +32,7 @@ from litelower_lowering.ops.common.checks import (
     resolve_axis,
     single_int,
 )
+from litelower_lowering.ops.common.halves import in_float32
 from litelower_lowering.ops.quant.fixed_point import (
     Multiplier,
     centred,
@@ -48,7 +49,7 @@ from litelower_models.graph import Array
 
 Combination = Literal["sum", "mean", "prod", "max", "min", "any", "all"]
 
-_NUMBERS = (*FLOAT, *QUANTIZED, *INDEX)
+_NUMBERS = (*FLOAT, "float16", *QUANTIZED, *INDEX)
 # fmax and fmin skip NaN, as LiteRT's comparisons do.
 _UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -118,14 +119,14 @@ class Reduce(Op):
         settings: dict[str, Any] = {"axis": self.axes, "keepdims": self.keep_dims}
         if not self.count:
             settings["initial"] = identity(self.kind, data.dtype)
-        elif self.kind in ("max", "min") and data.type == "float32":
+        elif self.kind in ("max", "min") and data.dtype.kind == "f":
             # The reference starts from the largest finite number, and so loses infinities.
             settings["initial"] = np.inf if self.kind == "min" else -np.inf
         combine = partial(_UFUNCS[self.kind].reduce, **settings)
         if self.kind != "mean":
-            return lambda array, _: combine(array, dtype=array.dtype)
-        if data.type == "float32":
-            return lambda array, _: combine(array) / np.float32(self.count)
+            return in_float32(step, lambda array, _: combine(array, dtype=array.dtype))
+        if data.dtype.kind == "f":
+            return in_float32(step, lambda array, _: combine(array) / np.float32(self.count))
 
         def integer_mean(array: Array, _: Array) -> Array:
             total, count = combine(array, dtype=np.int64), max(self.count, 1)

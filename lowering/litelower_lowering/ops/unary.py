@@ -12,6 +12,7 @@ import numpy as np
 from litelower_lowering.ir.definition import FLOAT, INDEX, Kernel, Op, Operand, Result, operator
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.halves import in_float32
 from litelower_lowering.ops.common.operands import (
     ARITHMETIC_DOMAIN,
     require_quantization,
@@ -31,7 +32,7 @@ from litelower_models.diagnostics import Fault
 from litelower_models.graph import Array
 
 FLOATS = (*FLOAT, "float16")
-SIGNED = (*FLOAT, "int8", "int16")
+SIGNED = (*FLOATS, "int8", "int16")
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,7 @@ class Unary(Op):
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         if self.quantized:
             return partial(look_up, self.table(step))
-        if step.input().type == "float16":
-            return lambda x: self.real(x.astype(np.float32)).astype(np.float16)
-        return self.real
+        return in_float32(step, self.real)
 
 
 def is_quantized(step: Step) -> bool:
@@ -77,7 +76,7 @@ def unary(name: str, function: Curve, types: Sequence[str] = FLOAT) -> None:
     operator(name, Operand("input", types))(op)
 
 
-unary("CEIL", np.ceil)
+unary("CEIL", np.ceil, FLOATS)
 unary("COS", np.cos, FLOATS)
 unary("EXP", np.exp, SIGNED)
 unary("FLOOR", np.floor, FLOATS)
@@ -85,7 +84,7 @@ unary("LOGICAL_NOT", np.logical_not, ("bool",))
 unary("ROUND", np.rint, FLOATS)
 unary("SIGN", np.sign, (*FLOAT, "float64", "int32"))
 unary("SIN", np.sin, FLOATS)
-unary("SQUARE", np.square)
+unary("SQUARE", np.square, FLOATS)
 
 
 @operator("ABS", Operand("input", (*SIGNED, "int32")))
@@ -102,7 +101,7 @@ class Abs(Unary):
         return store(multiplier.scale(np.abs(centred(q, source))), target)
 
 
-@operator("NEG", Operand("input", (*SIGNED, *INDEX, "float16")))
+@operator("NEG", Operand("input", (*SIGNED, *INDEX)))
 class Neg(Unary):
     """Negates the stored values, whatever their quantization."""
 

@@ -15,9 +15,8 @@ from support.nodes import check
 pytestmark = jit.needs_jit
 
 ARM = [name for name in jit.NAMES if name.startswith("neon")]
-NEEDS_C_LIBRARY = {"SIN", "COS", "POW"}  # the emulated program has none
-NEEDS_CONSTANTS = {"FLOOR_DIV", "FLOOR_MOD"}  # as divisors, which the generators rarely make
-OPERATORS = sorted(JitBackend.operators() & GENERATORS.keys() - NEEDS_CONSTANTS)
+NEEDS_C_LIBRARY = {"SIN", "COS", "POW", "FLOOR_MOD"}  # the emulated program has none
+OPERATORS = sorted(JitBackend.operators() & GENERATORS.keys())
 
 
 @pytest.mark.parametrize("op", OPERATORS)
@@ -31,7 +30,7 @@ def test_nodes_match_litert_on_other_targets(op):
             assert any(check(op, "jit", case, case.results()) for case in pending)
 
 
-@pytest.mark.parametrize("op", sorted(NEEDS_CONSTANTS))
+@pytest.mark.parametrize("op", ["FLOOR_DIV", "FLOOR_MOD"])
 def test_integers_are_divided_by_a_constant(op):
     b, calls = litelower.Builder(), [[np.array([*range(-20, 20), -(2**31), 2**31 - 1], np.int32)]]
     b.node(op, [b.input([42], "int32"), b.constant(7)], [b.output([42], "int32")])

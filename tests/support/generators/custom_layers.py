@@ -120,3 +120,12 @@ def argmax_and_back(op, rng):
     g.custom("MaxUnpooling2D", pair, [g.output([batch, *pooled * size, depth])], options("VALID"))
     g.graph.outputs += (pair[0],)
     return g.case(oracle="xnnpack", note=f"{shape} {size} {padding}")
+
+
+@generator("aeq.hadamard_rotation")
+def hadamard_rotation(op, rng):
+    g, size = Sketch(rng), 2 ** int(rng.integers(14))
+    shape = [*rng.integers(1, 4, pick(rng, 1, 2)).tolist(), size * int(rng.integers(1, 4))]
+    options = {"hadamard_size": size, "random_binary_vector": rng.choice([-1, 1], 4).tolist()}
+    g.custom(op, [g.feed(shape)], [g.output(shape)], options)
+    return g.case(oracle="builtin")

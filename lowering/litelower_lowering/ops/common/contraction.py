@@ -14,6 +14,7 @@ from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import QUANTIZATION, Value
 from litelower_lowering.ops.common.checks import OPERAND_SHAPE
 from litelower_lowering.ops.common.fused_activation import Activation
+from litelower_lowering.ops.common.halves import in_float32
 from litelower_lowering.ops.common.operands import require_quantization, require_type
 from litelower_lowering.ops.quant.dynamic_range import round_rows, signed
 from litelower_lowering.ops.quant.fixed_point import Multiplier, dequantize, scale64, store, wide
@@ -25,17 +26,22 @@ from litelower_models.graph import Array
 Arithmetic = Literal["float", "quantized", "dynamic-range", "blockwise"]
 Linear = Callable[[Array], Array]
 
-DATA_TYPES = (*FLOAT, *QUANTIZED)
-WEIGHT_TYPES = (*DATA_TYPES, "float16", "int4", "int2")
+DATA_TYPES = (*FLOAT, "float16", *QUANTIZED)
+WEIGHT_TYPES = (*DATA_TYPES, "int4", "int2")
 BIAS = Operand("bias", (*FLOAT, "float16", "int32", "int64"), optional=True)
 
 _WEIGHTS_FOR = {
     "float32": ("float32", "float16", "int8", "uint8", "int4", "int2"),
+    "float16": ("float16", "int8", "int4", "int2"),
     "int8": ("int8", "int4", "int2"),
     "uint8": ("uint8",),
     "int16": ("int8", "int4", "int2", "int16"),
 }
-_BIASES_FOR = {"float32": ("float32", "float16"), "int16": ("int64", "int32")}
+_BIASES_FOR = {
+    "float32": ("float32", "float16"),
+    "float16": ("float16", "float32"),
+    "int16": ("int64", "int32"),
+}
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,7 @@ class Contraction(Op):
                 raise Fault(OPERAND_SHAPE, message, tensor=bias.index)
         if weights.dtype.kind == "f":
             return "float"
-        if data.type == "float32" and weights.quant and weights.quant.block:
+        if data.dtype.kind == "f" and weights.quant and weights.quant.block:
             if weights.shape != weights.tensor.shape:
                 raise Fault(QUANTIZATION, f"the blocks do not fit {weights}", tensor=weights.index)
             return "blockwise"
@@ -82,7 +88,7 @@ class Contraction(Op):
         if quant.axis is not None and quant.scales.size != weights.shape[channel_axis]:
             message = f"{weights} has {quant.scales.size} scales along axis {channel_axis}"
             raise Fault(QUANTIZATION, message, tensor=weights.index)
-        if data.type == "float32":
+        if data.dtype.kind == "f":
             if weights.type != "uint8":
                 require_symmetric(weights)
             return "dynamic-range"
@@ -138,7 +144,7 @@ class Contraction(Op):
                 sums += arrays[-1].ravel()
             return finish(sums)
 
-        return run
+        return in_float32(step, run, self.data_position)
 
     def _float_sums(self, step: Step, stored: Array) -> Linear:
         linear = self.linear(step, real_weights(step.input(1), stored))

@@ -1,8 +1,8 @@
-"""Look bytes up in a table of 256, with the shuffle instruction that holds 16."""
+"""Look bytes up in a table of 256, with shuffle instructions."""
 
 from __future__ import annotations
 
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -20,10 +20,31 @@ class ByteTable(NamedTuple):
 
 
 def look_up(target: Target, entries: bytes, indices: Vec) -> Vec:
-    width = target.shuffle.bytes
+    is_wide = "avx512bw" in target.features and indices.lanes >= 16 and target.lanes == 16
+    width = 64 if is_wide else target.shuffle.bytes
+    method = _look_up_words if is_wide else partial(_look_up, target)
     whole = indices.repeat(-(-indices.lanes // width) * width)
     parts = (whole.pick(range(start, start + width)) for start in range(0, whole.lanes, width))
-    return join([_look_up(target, entries, part) for part in parts]).pick(range(indices.lanes))
+    return join([method(entries, part) for part in parts]).pick(range(indices.lanes))
+
+
+def _look_up_words(entries: bytes, indices: Vec) -> Vec:
+    """AVX-512 picks among 64 words by six bits. A word has the entries for both values of bit 7."""
+    code, words = indices.code, indices.bits_as("i16")
+    pairs = np.frombuffer(entries, np.uint8).reshape(2, 128).T.copy().view("<i2").reshape(4, 32)
+    a, b, c, d = (code.constants(quarter.tolist(), "i16") for quarter in pairs)
+
+    def both_entries(low_bytes: Vec) -> Vec:
+        first, second = (
+            code.call("llvm.x86.avx512.vpermi2var.hi.512", [left, low_bytes, right], "i16", 32)
+            for left, right in ((a, b), (c, d))
+        )
+        return low_bytes.binary("and", 64).compare("eq", 0).select(first, second)
+
+    even, odd = both_entries(words), both_entries(words.binary("lshr", 8))
+    lows = even.binary("and", 255).binary("or", odd.binary("shl", 8))
+    highs = even.binary("lshr", 8).binary("or", odd.binary("and", -256))
+    return indices.compare("slt", 0).select(highs.bits_as("i8"), lows.bits_as("i8"))
 
 
 def _look_up(target: Target, entries: bytes, indices: Vec) -> Vec:

@@ -32,6 +32,8 @@ _LOG1P = (
 )  # fmt: skip
 # (sin(r) - r) / r^3 in r^2, for |r| <= pi / 2
 _SINE = (-0.166666597, 0.00833306462, -0.000198094727, 2.60547495e-06)
+_PI_IN_FLOATS = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)
+_LARGEST_REDUCED_IN_FLOATS = 2.0**13
 _LARGEST_REDUCED = 2.0**20  # beyond it, a double's digits of pi are too few
 
 
@@ -84,30 +86,48 @@ def erf(x: Vec) -> Vec:
 
 
 def log(x: Vec) -> Vec:
-    is_subnormal = x.compare("slt", 2.0**-126)
-    bits = is_subnormal.select(x * 2.0**_MANTISSA_BITS, x).bits_as("i32")
+    is_unusual = (x.bits_as("i32") - 2**_MANTISSA_BITS).compare("uge", 254 << _MANTISSA_BITS)
+    with x.code.when(is_unusual.any(), [_log_of_normal(x)]) as chosen:
+        is_subnormal = x.compare("slt", 2.0**-126)
+        scaled = _log_of_normal(x * 2.0**_MANTISSA_BITS, _MANTISSA_BITS)
+        result = x.compare("slt", math.inf).select(is_subnormal.select(scaled, chosen[0]), x)
+        at_edge = x.compare("eq", 0).select(x.like(-math.inf), math.nan)
+        chosen[0] = x.compare("sle", 0).select(at_edge, result)
+    return chosen[0]
+
+
+def _log_of_normal(x: Vec, doublings: int = 0) -> Vec:
+    """Of x over 2^doublings."""
+    bits = x.bits_as("i32")
     exponent = (bits - 0x3F3504F3).binary("ashr", _MANTISSA_BITS)  # the bits of sqrt(1/2)
     f = (bits - exponent.binary("shl", _MANTISSA_BITS)).bits_as("float") - 1
-    n = exponent.cast("sitofp", "float") - is_subnormal.select(x.like(_MANTISSA_BITS), 0)
-    result = n.fma(_LN2_HIGH, n.fma(_LN2_LOW, (f * f).fma(_polynomial(f, _LOG1P), f)))
-    result = x.compare("slt", math.inf).select(result, x)
-    at_edge = x.compare("eq", 0).select(x.like(-math.inf), math.nan)
-    return x.compare("sle", 0).select(at_edge, result)
+    n = (exponent - doublings).cast("sitofp", "float")
+    return n.fma(_LN2_HIGH, n.fma(_LN2_LOW, (f * f).fma(_polynomial(f, _LOG1P), f)))
 
 
 def sine(x: Vec, *, is_cosine: bool = False) -> Vec:
-    wide = x.cast("fpext", "double")
-    turns = wide.fma(1 / math.pi, 0.5 * is_cosine).intrinsic("rint")
-    # A cosine is a sine half a turn further on.
-    halves = turns.fma(1, -0.5) if is_cosine else turns
-    r = halves.fma(-math.sin(math.pi), halves.fma(-math.pi, wide)).cast("fptrunc", "float")
-    sign = turns.cast("fptrunc", "float").to_nearest_integer().binary("shl", 31)
-    r = r.bits_as("i32").binary("xor", sign).bits_as("float")
-    result = (r * r * r).fma(_polynomial(r * r, _SINE), r)
-    is_large = x.intrinsic("fabs").compare("sge", _LARGEST_REDUCED)
-    with x.code.when(is_large.any(), [result]) as chosen:
-        chosen[0] = is_large.select(x.intrinsic("cos" if is_cosine else "sin"), result)
+    size = x.intrinsic("fabs")
+    is_large = size.compare("sge", _LARGEST_REDUCED_IN_FLOATS)
+    with x.code.when(is_large.any(), [_sine(x, _PI_IN_FLOATS, is_cosine)]) as chosen:
+        precise = _sine(x.cast("fpext", "double"), (math.pi, math.sin(math.pi)), is_cosine)
+        is_huge = size.compare("sge", _LARGEST_REDUCED)
+        with x.code.when(is_huge.any(), [is_large.select(precise, chosen[0])]) as inner:
+            inner[0] = is_huge.select(x.intrinsic("cos" if is_cosine else "sin"), inner[0])
+        chosen[0] = inner[0]
     return chosen[0]
+
+
+def _sine(x: Vec, parts_of_pi: Sequence[float], is_cosine: bool) -> Vec:
+    # A cosine is a sine half a turn further on.
+    turns = x.fma(1 / math.pi, 0.5 * is_cosine)
+    turns = (turns if x.element == "float" else turns.intrinsic("rint")).cast("fptrunc", "float")
+    turns += _ROUNDER
+    halves = (turns - _ROUNDER - 0.5 * is_cosine).cast("fpext", x.element)
+    for part in parts_of_pi:
+        x = halves.fma(-part, x)
+    sign = turns.bits_as("i32").binary("shl", 31)
+    r = x.cast("fptrunc", "float").bits_as("i32").binary("xor", sign).bits_as("float")
+    return (r * r * r).fma(_polynomial(r * r, _SINE), r)
 
 
 def expm1_of_negative(x: Vec) -> Vec:

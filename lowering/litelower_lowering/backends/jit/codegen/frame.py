@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from litelower_lowering.backends.jit.codegen import byte_tables, elementary
+from litelower_lowering.backends.jit.codegen import byte_tables, division, elementary
 from litelower_lowering.backends.jit.codegen.ir import Function, Index, Vec, join
+from litelower_lowering.backends.jit.codegen.lanes import gather, has_quick_gather
 from litelower_lowering.backends.jit.ir.expressions import Expr
 from litelower_lowering.backends.jit.ir.views import LOWEST, Buffer, View
 from litelower_lowering.backends.jit.targets import Target
@@ -40,8 +41,13 @@ _OPERATIONS: dict[str, Callable[..., Vec]] = {
     "cos": partial(elementary.sine, is_cosine=True),
     "expm1": elementary.expm1_of_negative,
     "hypot": elementary.hypot,
+    "half": lambda value: value.cast("fptrunc", "half").cast("fpext", "float"),
+    "quotient": division.quotient,
+    "floor_of_quotient": division.floor_of_quotient,
+    "remainder": division.remainder,
+    "integer_power": division.integer_power,
 }
-_INSTRUCTIONS = frozenset({"and", "or", "xor", "shl", "ashr", "srem"})
+_INSTRUCTIONS = frozenset({"and", "or", "xor", "shl", "ashr"})
 
 
 class Place(NamedTuple):
@@ -88,6 +94,13 @@ class Frame:
             return self.code.load(address, ELEMENTS[view.buffer.storage], lanes)
 
         if displacement is not None and displacement.lanes > 1:
+            element = ELEMENTS[view.buffer.storage]
+            if has_quick_gather(self.target, element, width):
+                steps = self.code.constants(
+                    [i * stride for i in range(width)], displacement.element
+                )
+                start = self.address(view, place.coordinates)
+                return gather(self.target, start, displacement + steps, element)
             return join([at(i * stride, 1, displacement.pick([i])) for i in range(width)])
         if stride == 0 or width == 1:
             return at(0, 1)
@@ -206,6 +219,7 @@ class Frame:
     ) -> Vec:
         element = ELEMENTS[buffer.storage]
         if buffer.storage not in LOWEST:
+            expr = expr.args[0] if expr.op == element == "half" else expr  # storing rounds it
             value = self.evaluate(expr, *places, produced=produced)
             if buffer.storage == "bfloat16":
                 return _to_bfloat(value)

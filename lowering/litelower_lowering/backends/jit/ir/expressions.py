@@ -12,13 +12,14 @@ from litelower_lowering.backends.jit.ir.views import View
 _TESTS = frozenset({"slt", "sle", "sgt", "sge", "eq", "ne", "sign_bit"})
 _SLOW = {
     1: ("exp", "expm1", "log", "logistic_divisor", "tanh", "erf", "sqrt", "sin", "cos", "tabled"),
-    2: ("div", "pow"),
+    2: ("div", "pow", "quotient", "floor_of_quotient", "remainder", "integer_power"),
 }
 _QUICK = {
     0: ("constant", "produced"),
     1: (
         "cast",
         "bits",
+        "half",
         "round",
         "lrint",
         "rint",
@@ -30,7 +31,7 @@ _QUICK = {
         "float_at",
     ),
     2: (
-        *("add", "sub", "mul", "srem", "max", "min", "hypot", "and", "or", "xor", "shl", "ashr"),
+        *("add", "sub", "mul", "max", "min", "hypot", "and", "or", "xor", "shl", "ashr"),
         *_TESTS - {"sign_bit"},
     ),
     3: ("select", "fma"),
@@ -83,6 +84,11 @@ class Expr:
         if self.op == "round" and max(low, self.detail[0]) <= min(high, self.detail[1]):
             return self.args[0].round(max(low, self.detail[0]), min(high, self.detail[1]))
         return Expr("round", "float32", (self,), (low, high))
+
+    def as_half(self) -> Expr:
+        """The nearest float16, still as a float32."""
+        is_stored = self.op == "load" and self.detail.buffer.storage == "float16"
+        return self if is_stored or self.op == "half" else self.apply("half")
 
     def nodes(self) -> list[Expr]:
         """Every node once, each after its arguments."""

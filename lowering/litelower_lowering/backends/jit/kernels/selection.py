@@ -313,7 +313,7 @@ class Detection(Selection):
         return steps * self.units[source]
 
     def _decoded(self, frame: Frame, row: Index) -> list[Vec]:
-        """In float64, as LiteRT does it, so that overlaps fall on the same side of the threshold."""
+        """In float64 like LiteRT, so that overlaps fall on the same side of the threshold."""
         encoding, anchor = (
             self._real(frame, source, row, Index(), 4).cast("fpext", "double") for source in (0, 2)
         )

@@ -5,6 +5,7 @@ from litelower_lowering.backends.jit.rules import (  # noqa: F401  (each registe
     custom,
     elementwise,
     layout,
+    levels,
     lookup,
     products,
     recurrent,

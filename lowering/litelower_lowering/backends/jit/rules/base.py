@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from litelower_lowering.backends.base import Refusal
-from litelower_lowering.backends.jit.ir.expressions import Expr
+from litelower_lowering.backends.jit.ir.expressions import Expr, load
 from litelower_lowering.backends.jit.ir.views import ITEM_BYTES, LOWEST
-from litelower_lowering.backends.jit.rules.lowering import Emit, rounded
+from litelower_lowering.backends.jit.rules.lowering import Emit, Lowering, rounded
 from litelower_lowering.ir.definition import Op, Operator
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
+from litelower_lowering.ops.common.contraction import Contraction
 from litelower_lowering.ops.common.fused_activation import Activation
 from litelower_models.diagnostics import Code
 
@@ -27,7 +29,7 @@ JIT_LIMIT = Code(
 AWAY = 1 + 2.0**-22
 
 _MOST_ELEMENTS = 2**31 - 1  # positions that are looked up have 32 bits
-_TYPES = frozenset(ITEM_BYTES) - {"bfloat16", "float16"}
+_TYPES = frozenset(ITEM_BYTES) - {"bfloat16"}
 
 Rule = Callable[[Step, Any], Emit]
 _Rule = TypeVar("_Rule", bound=Rule)
@@ -75,9 +77,30 @@ def lower(step: Step) -> Emit | Refusal:
             require(value.size <= _MOST_ELEMENTS, "it takes tensors below 2^31 elements")
         require(step.bodies or all(v.size for v in step.outputs), "it makes no empty tensors")
         require(not any(v.is_variable for v in step.outputs), "it writes no variable tensors")
+        if isinstance(step.op, Contraction) and step.output.type == "float16":
+            return _in_float32(step, step.op, function)
         return function(step, step.op)
     except Refused as refusal:
         return Refusal(JIT_LIMIT, str(refusal))
+
+
+def _in_float32(step: Step, op: Contraction, function: Rule) -> Emit:
+    """A rule for float32 twins of a node's float16 activations. Fusion absorbs the conversions."""
+    halves = [v for v in (*step.operands, step.output) if v.type == "float16"]
+    data = op.operands(step)[0]
+    twins = {
+        v: replace(v, type="float32", source=None) for v in halves if v is data or not v.is_constant
+    }
+    inputs = tuple(value and twins.get(value, value) for value in step.inputs)
+    inner = function(replace(step, inputs=inputs, outputs=(twins[step.output],)), op)
+
+    def emit(b: Lowering) -> None:
+        for value in list(twins)[:-1]:
+            b.compute(twins[value], load(b.view(value)))
+        inner(b)
+        b.compute(step.output, load(b.view(twins[step.output])))
+
+    return emit
 
 
 def _find(definition: Operator, op: type[Op]) -> tuple[Rule, frozenset[str]] | None:
@@ -102,5 +125,5 @@ def activated(expr: Expr, activation: Activation, output: Value) -> Expr:
 
 def require_activation(activation: Activation, output: Value) -> None:
     is_known = activation.name.startswith(("NONE", "RELU"))
-    is_tanh = activation is Activation.TANH and output.type == "float32"
+    is_tanh = activation is Activation.TANH and output.dtype.kind == "f"
     require(is_known or is_tanh, f"it has no fused {activation.name} for {output.type}")

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from litelower_lowering.backends.jit.codegen.byte_tables import ByteTable
 from litelower_lowering.backends.jit.ir.expressions import Expr, constant, load
-from litelower_lowering.backends.jit.ir.views import LOWEST, View, table
+from litelower_lowering.backends.jit.ir.views import LOWEST, View, table, temporary
+from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
+from litelower_lowering.backends.jit.rules import division, fixed_point
 from litelower_lowering.backends.jit.rules.base import (
     AWAY,
     activated,
@@ -20,12 +21,19 @@ from litelower_lowering.backends.jit.rules.base import (
     rule,
     scale,
 )
-from litelower_lowering.backends.jit.rules.lowering import Emit, Lowering, rounded, zero_point
+from litelower_lowering.backends.jit.rules.lowering import (
+    Emit,
+    Lowering,
+    buffer_for,
+    rounded,
+    zero_point,
+)
 from litelower_lowering.ir.definition import Op
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
 from litelower_lowering.ops.arithmetic import AddN
 from litelower_lowering.ops.binary import Binary
+from litelower_lowering.ops.quant.fixed_point import Multiplier
 from litelower_lowering.ops.select import Select
 from litelower_lowering.ops.unary import Unary, negative_root
 from litelower_models.format.storage import integer_range
@@ -77,15 +85,12 @@ _UNARY: dict[str, Callable[[Expr, Any], Expr]] = {
 # On bytes, computing these is quicker than a look-up.
 _COMPUTED_ON_BYTES = ("RELU", "LEAKY_RELU", "HARD_SWISH")
 
+_MOST_TERMS = 12  # of one kernel, whose pointers then stay in registers
+
 _TESTS = {
     "EQUAL": "eq", "NOT_EQUAL": "ne", "LESS": "slt", "LESS_EQUAL": "sle", "GREATER": "sgt",
     "GREATER_EQUAL": "sge",
 }  # fmt: skip
-
-
-def _floor_mod(a: Expr, b: Expr) -> Expr:
-    rest = a.apply("srem", b)
-    return rest.apply("slt", 0).select(rest + b, rest)
 
 
 def _squared(x: Expr) -> Expr:
@@ -96,15 +101,15 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     "ADD": Expr.__add__,
     "SUB": Expr.__sub__,
     "MUL": Expr.__mul__,
-    "DIV": Expr.__truediv__,
+    "DIV": division.divide,
     "SQUARED_DIFFERENCE": lambda a, b: _squared(a - b),
     "PRELU": lambda a, b: a.apply("sign_bit").select(a * b, a),
     # Beside a NaN, LiteRT gives the second operand.
     "MAXIMUM": lambda a, b: b.apply("max", a),
     "MINIMUM": lambda a, b: b.apply("min", a),
-    "POW": lambda a, b: a * a if b.op == "constant" and b.detail == 2 else a.apply("pow", b),
-    "FLOOR_DIV": lambda a, b: a / b - a.apply("srem", b).apply("slt", 0).cast(a.type),
-    "FLOOR_MOD": _floor_mod,
+    "POW": division.power,
+    "FLOOR_DIV": division.floor_divide,
+    "FLOOR_MOD": division.floor_modulo,
     "LOGICAL_AND": lambda a, b: a.apply("and", b),
     "LOGICAL_OR": lambda a, b: a.apply("or", b),
     "RIGHT_SHIFT": lambda a, b: a.apply("ashr", b.clamp(0, 31)),
@@ -132,7 +137,14 @@ def _unary(step: Step, op: Unary) -> Emit:
     source, output, function = step.input(), step.output, _UNARY[step.name]
     if source.type not in LOWEST:
         return _map(step, lambda x: function(x, op))
-    require(op.quantized, f"it takes {source.type} only where it is quantized")
+    if not op.quantized:
+        return _map(
+            step,
+            lambda x: (
+                _wrapped(function((x + zero_point(source)).cast("int32"), op), output)
+                - zero_point(output)
+            ),
+        )
 
     def emit(b: Lowering) -> None:
         view = _any_layout(b, source)
@@ -189,41 +201,52 @@ def _binary(step: Step, op: Binary) -> Emit:
     (first, second), output, name = step.operands, step.output, step.name
     require_activation(op.activation, output)
     require(first.type == second.type, "it takes two inputs of one type")
-    if first.type in LOWEST:
+    if op.quantized:
         return _binary_on_steps(step, op)
-    if name in ("DIV", "FLOOR_DIV", "FLOOR_MOD") and (name, first.type) != ("DIV", "float32"):
-        is_positive = second.is_constant and second.size == 1 and second.array.item() > 0
-        require(first.type != "float32", f"it has no {name} for floats")
-        require(is_positive, "it divides integers only by one positive constant")
-    require(name != "POW" or first.type == "float32", "it has no POW for integers")
+    is_narrow = first.type in LOWEST
+    is_wrapping = is_narrow and name not in ("MAXIMUM", "MINIMUM", *_TESTS)
 
     def emit(b: Lowering) -> None:
-        result = _BINARY[name](b.read(first, output.shape), b.read(second, output.shape))
-        b.compute(output, activated(result, op.activation, output))
+        division.check_domain(b, step, is_quantized=False)
+        origin = 0 if is_wrapping else zero_point(output)
+        x, y = (b.read(v, output.shape) + (zero_point(v) - origin) for v in step.operands)
+        if is_wrapping:
+            y = y.apply("min", 8 * first.dtype.itemsize - 1) if name == "RIGHT_SHIFT" else y
+            result = _wrapped(_BINARY[name](x.cast("int32"), y.cast("int32")), output)
+            b.compute(output, result.clamp(*op.activation.bounds) - zero_point(output))
+        else:
+            result = _BINARY[name](x, y)
+            b.compute(output, result if is_narrow else activated(result, op.activation, output))
 
     return emit
 
 
+def _wrapped(integers: Expr, output: Value) -> Expr:
+    """What is left of int32 values in an output of 8 or 16 bits."""
+    low, high = integer_range(output.type)
+    return ((integers - low).apply("and", high - low) + low).cast("float32")
+
+
 def _binary_on_steps(step: Step, op: Binary) -> Emit:
     (first, second), output, name = step.operands, step.output, step.name
-    is_copying = name in ("MAXIMUM", "MINIMUM")
-    is_rescaling = name in ("ADD", "SUB", "MUL", "SQUARED_DIFFERENCE", "PRELU") and op.quantized
-    is_comparing = name in _TESTS and not op.quantized
-    require(is_copying or is_rescaling or is_comparing, f"it has no {name} for this {first.type}")
+
+    def compare(b: Lowering) -> None:
+        x, y = (
+            fixed_point.scale(b.read(v, output.shape).cast("int32") * 256, Multiplier.of(scale(v)))
+            for v in step.operands
+        )
+        b.compute(output, _BINARY[name](x, y))
 
     def emit(b: Lowering) -> None:
-        if is_rescaling and _extend_table(b, step, op):
+        division.check_domain(b, step, is_quantized=True)
+        if _extend_table(b, step, op):
             return
         x, y = (b.read(value, output.shape) for value in (first, second))
-        if not is_rescaling:
-            x, y = (
-                each + (zero_point(v) - zero_point(output)) for each, v in ((x, first), (y, second))
-            )
-            b.compute(output, x.apply(_TESTS.get(name, name[:3].lower()), y))
-            return
         unit = AWAY / scale(output)
         if name == "MUL":
             steps = x * y * (scale(first) * scale(second) * unit)
+        elif name == "DIV":
+            steps = x * (constant(scale(first) / scale(second) * unit) / y)
         elif name == "PRELU":
             steps = _BINARY[name](x * (scale(first) * unit), y * scale(second))
         else:
@@ -231,16 +254,23 @@ def _binary_on_steps(step: Step, op: Binary) -> Emit:
             steps = _BINARY[name](x * (scale(first) * unit), y * (scale(second) * unit))
         b.compute(output, activated(steps, op.activation, output))
 
-    return emit
+    return compare if name in _TESTS else emit
 
 
 @rule(AddN)
 def _add_n(step: Step, op: AddN) -> Emit:
-    require(len(step.operands) <= 32, "it adds at most 32 tensors")
+    shape = step.output.shape
 
     def emit(b: Lowering) -> None:
-        terms = (b.read(value, step.output.shape) for value in step.operands)
-        b.compute(step.output, reduce(Expr.__add__, terms))
+        total, *terms = (b.read(value, shape) for value in step.operands)
+        for number, term in enumerate(terms, 1):
+            if number % _MOST_TERMS == 0:
+                so_far = temporary(shape, total.type)
+                so_far.buffer.is_mutable = True  # or fusion would join the parts again
+                b.add(Elementwise(so_far, total))
+                total = load(so_far)
+            total += term
+        b.compute(step.output, total)
 
     return emit
 
@@ -266,8 +296,8 @@ def _requantize(step: Step, op: Op) -> Emit:
     source, output = step.input(), step.output
     for value in (source, output):
         is_plain = value.type in LOWEST and value.quant and value.quant.scales.size == 1
-        require(is_plain or value.type == "float32", "it takes one scale and 8 or 16 bits")
-    if output.type == "float32":
+        require(is_plain or value.dtype.kind == "f", "it takes one scale and 8 or 16 bits")
+    if output.dtype.kind == "f":
         return _map(step, lambda x: x * scale(source))
     factor = scale(source) / scale(output)
     return _map(
@@ -281,8 +311,12 @@ def _cast(step: Step, op: Op) -> Emit:
     if source.type == output.type:
         return lambda b: b.bind(output, *b.lazy(source))
     if output.type not in LOWEST:
-        return _map(step, lambda x: (x + zero_point(source)).cast(output.type))
-    require(source.type in ("float32", "bool"), "it does not wrap integers into 8 or 16 bits")
+        return _map(step, lambda x: (x + zero_point(source)).cast(buffer_for(output).type))
+    if source.dtype.kind != "f":
+        return _map(
+            step,
+            lambda x: _wrapped((x + zero_point(source)).cast("int32"), output) - zero_point(output),
+        )
     return _map(
         step, lambda x: rounded(x.cast("int32").cast("float32") - zero_point(output), output)
     )

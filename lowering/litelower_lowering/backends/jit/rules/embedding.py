@@ -29,7 +29,7 @@ def dequantized_rows(step: Step, indices: Value, data: Value) -> Emit:
     assert quant is not None
     bits, run, content = PACKED_BITS.get(data.type, 8), quant.block or length, stored_form(data)
     word = next((n for n in (32, 8) if run * bits % n == 0), 0) if bits < 8 else 8
-    require(data.is_constant and step.output.type == "float32", "it makes float32 of a constant")
+    require(data.is_constant, "it dequantizes the rows of a constant")
     if content is None or not word:
         bits = word = 8
     fields = word // bits

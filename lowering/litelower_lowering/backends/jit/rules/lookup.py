@@ -28,8 +28,9 @@ from litelower_lowering.backends.jit.rules.reductions import COMBINATIONS
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
 from litelower_lowering.ops.common.checks import stray_index, with_size
-from litelower_lowering.ops.generating import OneHot
+from litelower_lowering.ops.generating import MatrixDiag, MatrixSetDiag, OneHot
 from litelower_lowering.ops.indexing import EmbeddingLookup, Gather, GatherNd, ScatterNd
+from litelower_lowering.ops.layout import ReverseSequence
 from litelower_lowering.ops.padding import MirrorPad
 from litelower_lowering.ops.reduction import Combination, Segments, identity
 from litelower_lowering.ops.resize import ResizeBilinear, ResizeNearest
@@ -80,6 +81,36 @@ def _gather_nd(step: Step, op: GatherNd) -> Emit:
             picked_along(view, 0, indices.shape[-1], indices.shape[:-1]),
             displacement,
         )
+
+    return emit
+
+
+@rule(ReverseSequence)
+def _reverse_sequence(step: Step, op: ReverseSequence) -> Emit:
+    (data, lengths), axis = step.operands, op.sequence_axis
+
+    def emit(b: Lowering) -> None:
+        view, here = b.view(data), counting(data.shape, axis)
+        ends = checked_positions(b, step, lengths, b.view(lengths), data.shape[axis] + 1)
+        ends = ends.with_views(lambda each: spread(each, [op.batch_axis], data.shape))
+        sources = here.apply("slt", ends).select(ends - 1 - here, here)
+        picked = picked_along(view, axis, axis + 1, data.shape[axis : axis + 1])
+        _gather_into(b, step, data, picked, sources * view.strides[axis])
+
+    return emit
+
+
+@rule(MatrixDiag, MatrixSetDiag)
+def _diagonal(step: Step, op: MatrixDiag | MatrixSetDiag) -> Emit:
+    (*matrices, diagonal), output = step.operands, step.output
+    shape, rows, columns = output.shape, output.rank - 2, output.rank - 1
+
+    def emit(b: Lowering) -> None:
+        across = columns if shape[rows] <= shape[columns] else rows
+        on = load(b.view(diagonal).insert(across, shape[across])) + zero_point(diagonal)
+        off = b.read(matrices[0], shape) + zero_point(matrices[0]) if matrices else 0
+        is_on = counting(shape, rows).apply("eq", counting(shape, columns))
+        b.add(Elementwise(b.fresh(output), is_on.select(on, off) - zero_point(output)))
 
     return emit
 

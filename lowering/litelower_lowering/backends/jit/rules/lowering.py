@@ -154,6 +154,8 @@ class Lowering:
         for kernel in kernels_in([item]):
             # Here a kernel is still one node's, so each node's result stays rounded after fusion.
             kernel.expr, kernel.nodes = kernel.expr.with_fused_products(), self._nodes
+            if kernel.out.buffer.storage == "float16":
+                kernel.expr = kernel.expr.as_half()
         self.result.items.append(item)
 
     def once(self, key: Hashable, make: Callable[[], _Made]) -> _Made:
@@ -286,8 +288,13 @@ class Lowering:
             raise ModelError([step.locate(fault(number).diagnostic)])
 
         flag = View(Buffer(1, "int64", "fixed", is_mutable=True), (1,), (0,))
-        found = is_bad.select(numbers.cast("int64").apply("max", NO_FAULT + 1), NO_FAULT)
-        worst = produced("int64").apply("max", load(flag))  # an earlier turn of a loop counts too
+        if numbers is is_bad:  # there is no number to report, so narrow lanes will do
+            found = is_bad.cast("int32")
+            worst = produced("int32").apply("ne", 0).select(constant(0, "int64"), NO_FAULT)
+        else:
+            found = is_bad.select(numbers.cast("int64").apply("max", NO_FAULT + 1), NO_FAULT)
+            worst = produced("int64")
+        worst = worst.apply("max", load(flag))  # an earlier turn of a loop counts too
         self.add(
             Reduction(
                 flag, worst, found.with_views(lambda view: view.insert(0).insert(0)), 1, "max"

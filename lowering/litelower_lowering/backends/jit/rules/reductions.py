@@ -15,13 +15,14 @@ from litelower_lowering.backends.jit.ir.views import (
     table,
     temporary,
 )
+from litelower_lowering.backends.jit.kernels.lines import RunningSum, TabledSoftmax
 from litelower_lowering.backends.jit.kernels.reduction import Combine, Reduction, SoftmaxKernel
 from litelower_lowering.backends.jit.rules.base import AWAY, require, rule, scale
 from litelower_lowering.backends.jit.rules.lowering import Emit, Lowering, rounded, zero_point
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
 from litelower_lowering.ops.normalization import L2Normalization, LogSoftmax, Softmax
-from litelower_lowering.ops.reduction import Reduce
+from litelower_lowering.ops.reduction import Cumsum, Reduce
 from litelower_lowering.ops.searching import ArgExtreme
 
 COMBINATIONS: dict[str, Combine] = {
@@ -66,7 +67,7 @@ def _reduce(step: Step, op: Reduce) -> Emit:
     if source.type in LOWEST:
         require(is_extreme or (op.requantizes and kind != "prod"), f"it has no {kind} of this type")
     else:
-        require(kind != "mean" or source.type == "float32", "it has no mean of integers")
+        require(kind != "mean" or source.dtype.kind == "f", "it has no mean of integers")
         require(is_extreme or source.type != "bool", f"it has no {kind} of booleans")
 
     def emit(b: Lowering) -> None:
@@ -109,7 +110,6 @@ def _position(step: Step, op: ArgExtreme) -> Emit:
 @rule(Softmax, LogSoftmax)
 def _softmax(step: Step, op: Softmax | LogSoftmax) -> Emit:
     source, output = step.input(), step.output
-    require(source.type != "int16", "LiteRT's int16 tables are further than one step from exact")
     is_logarithmic = isinstance(op, LogSoftmax)
     factor = scale(source) * (op.beta if isinstance(op, Softmax) else 1)
 
@@ -119,12 +119,41 @@ def _softmax(step: Step, op: Softmax | LogSoftmax) -> Emit:
             view = b.view(source)
         out = b.fresh(output, view.shape, view.order())
         result: Expr = produced()
+        if isinstance(op, Softmax) and source.type == "int16":
+            tables = b.once((op, scale(source)), lambda: _int16_tables(step, op))
+            view, result = view.insert(0), rounded(result, output)
+            tables = tables.at(0, 0).broadcast(view.shape)
+            b.add(TabledSoftmax(out.insert(0), result, load(view), len(out.shape), tables))
+            return
         if output.type in LOWEST:
             result = rounded(result * (1 / scale(output)), output)
         # Scaling after the peak is taken away keeps large inputs exact.
         operand = load(view.insert(0)) * math.copysign(1, factor)
         kept = len(view.shape)
         b.add(SoftmaxKernel(out.insert(0), result, operand, kept, abs(factor), is_logarithmic))
+
+    return emit
+
+
+def _int16_tables(step: Step, op: Softmax) -> View:
+    powers, knots = op.int16_tables(step)
+    last = np.flatnonzero(powers != powers[-1]).max(initial=-1) + 1
+    return table(np.concatenate([knots, [last], powers[: last + 1]]).astype(np.int32))
+
+
+@rule(Cumsum)
+def _running_sum(step: Step, op: Cumsum) -> Emit:
+    require(op.axis is not None, "it takes an axis that is constant")
+
+    def emit(b: Lowering) -> None:
+        view = b.view(step.input())
+        order = sorted(range(len(view.shape)), key=lambda axis: axis == op.axis)
+        lines, out = (
+            v.permute(order).insert(0) for v in (view, b.fresh(step.output, None, view.order()))
+        )
+        if op.reverse:
+            lines, out = (v.slice(-1, v.shape[-1] - 1, v.shape[-1], -1) for v in (lines, out))
+        b.add(RunningSum(out, produced(lines.buffer.type), load(lines), len(order), op.exclusive))
 
     return emit
 

@@ -1,4 +1,4 @@
-"""The Fourier transform of real rows, and the parts of its result."""
+"""The Fourier and Hadamard transforms of real rows, and the parts of complex numbers."""
 
 from __future__ import annotations
 
@@ -6,13 +6,16 @@ import math
 
 from litelower_lowering.backends.jit.ir.expressions import load, produced
 from litelower_lowering.backends.jit.kernels.fourier import RealFourier
+from litelower_lowering.backends.jit.kernels.hadamard import Hadamard
 from litelower_lowering.backends.jit.rules.base import require, rule
 from litelower_lowering.backends.jit.rules.lowering import Emit, Lowering
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ops.spectral import Rfft2d
 from litelower_lowering.ops.unary import ComplexPart
+from litelower_lowering.ops.vendor.hadamard import HadamardRotation
 
 _SHORTEST, _LONGEST = 16, 4096
+_LONGEST_ROTATION = 2**15  # a row is on the stack
 
 
 @rule(Rfft2d, takes=("complex64",))
@@ -38,5 +41,17 @@ def _part(step: Step, op: ComplexPart) -> Emit:
             b.compute(step.output, load(real).apply("hypot", load(imaginary)))
         else:
             b.bind(step.output, real if step.name == "REAL" else imaginary)
+
+    return emit
+
+
+@rule(HadamardRotation)
+def _rotation(step: Step, op: HadamardRotation) -> Emit:
+    require(op.size <= _LONGEST_ROTATION, f"it rotates up to {_LONGEST_ROTATION} elements at once")
+
+    def emit(b: Lowering) -> None:
+        length = max(op.size, math.gcd(step.output.size, 4 * b.target.lanes))
+        rows = b.reshape(b.view(step.input()), (step.output.size // length, length))
+        b.add(Hadamard(b.fresh(step.output, rows.shape), produced() * op.factor, rows, op.size))
 
     return emit
