@@ -15,6 +15,7 @@ from ai_edge_litert.hardware_accelerator import HardwareAccelerator
 from ai_edge_litert.options import CpuKernelMode, CpuOptions, GpuOptions, Options
 
 from litelower.interpreter import InterpreterError, OpResolverType, as_runtime_error, backends_for
+from litelower.planning.log import log
 from litelower.planning.plan import check_signature_names
 from litelower.planning.registry import Backends
 from litelower.planning.report import Report, describe
@@ -182,7 +183,8 @@ class CompiledModel(_Closing):
     @classmethod
     def from_file(cls, model_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Self:
         """Takes `hardware_accel`, `environment` and `options`, and `load`'s own keywords."""
-        return cls(os.fsdecode(model_path), *args, **kwargs)
+        log.info("model %s", printable(path := os.fsdecode(model_path)))
+        return cls(path, *args, **kwargs)
 
     @classmethod
     def from_buffer(cls, model_data: bytes, *args: Any, **kwargs: Any) -> Self:

@@ -16,6 +16,7 @@ from ai_edge_litert.interpreter import OpResolverType, load_delegate
 from ai_edge_litert.metrics_portable import TFLiteMetrics
 from numpy.typing import ArrayLike
 
+from litelower.planning.log import log
 from litelower.planning.plan import Plan, check_signature_names
 from litelower.planning.registry import Backends, make_backends
 from litelower.planning.report import Report, describe
@@ -29,7 +30,7 @@ from litelower.runtime.trial import settle_default_order
 from litelower_lowering.backends.base import Refusal
 from litelower_lowering.ir.values import Value, declare
 from litelower_lowering.litert import stock
-from litelower_models.diagnostics import Fault, ModelError, brackets
+from litelower_models.diagnostics import Fault, ModelError, brackets, printable
 from litelower_models.format.reader import is_bundle, read_model
 from litelower_models.format.writer import file_content
 from litelower_models.graph import Array, Model, Shape
@@ -550,6 +551,8 @@ def _read(path: str | os.PathLike[str] | None, content: bytes | None) -> Model:
     source = path or content
     if source is None:
         raise ValueError("`model_path` or `model_content` must be specified.")
+    if path:
+        log.info("model %s", printable(os.fsdecode(path)))
     try:
         return read_model(os.fsdecode(path) if path else source)
     except OSError as error:

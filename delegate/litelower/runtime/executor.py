@@ -132,6 +132,7 @@ class Executor:
     def release(self) -> None:
         """Free the compiled programs now. The runtime refers back here, so they would linger."""
         self._programs.clear()
+        self.pool = OutputPool()
 
 
 def thread_count(num_threads: int | None) -> int:

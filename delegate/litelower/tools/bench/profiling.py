@@ -106,7 +106,7 @@ def profile(
     for stage, program in programs.items():
         assert stage.engine is not None
         times = stage.engine.profile(stage.partition, program, given[stage], runs)
-        name = next((each.backend for each in stage.placements if each.backend), "host")
+        name = next((p.backend for p in stage.placements if p.backend), stage.engine.name)
         entries += _entries(times, steps, name)
     return entries
 

@@ -136,7 +136,7 @@ class Chat:
             template = {each.get("name"): each.get("template") for each in named}.get("default", "")
         if (separate := folder / "chat_template.jinja").is_file():
             template = separate.read_text("utf-8-sig")
-        self._template = template
+        self._template = str(template or "")
         self._add_stop([], self._names.get("eos_token", ""))
         ends = _read_json(folder / "generation_config.json").get("eos_token_id")
         ends = ends if isinstance(ends, list) else [ends]

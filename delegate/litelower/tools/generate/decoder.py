@@ -175,9 +175,9 @@ class _Feed:
     def run(self, tokens: Sequence[int], start: int) -> None:
         inputs, end = self.inputs, start + self.inputs["input_pos"].size
         positions = np.arange(start, end)
-        inputs["input_pos"].flat = positions
+        inputs["input_pos"].flat[:] = positions
         if (given := inputs.get("tokens")) is not None:
-            given.flat = [*tokens, *[0] * (given.size - len(tokens))]
+            given.flat[:] = [*tokens, *[0] * (given.size - len(tokens))]
         for name, embed in self._embedders.items():
             rows = inputs[name].reshape(len(positions), -1)
             rows[len(tokens) :] = 0
