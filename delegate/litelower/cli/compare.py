@@ -22,8 +22,8 @@ def compare(
             "--backends",
             metavar="A,B",
             help="Two of litelower, jit, xnnpack, numpy, litert (stock, with XNNPACK), "
-            "litert-builtin and litert-reference.  [default: litelower,litert; for two models, "
-            "litelower]",
+            "litert-builtin, litert-reference, litert-gpu and micro.  [default: litelower,litert; "
+            "for two models, litelower]",
         ),
     ] = None,
     files: Annotated[

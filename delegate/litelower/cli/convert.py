@@ -75,6 +75,12 @@ def convert(
         float | None,
         typer.Option("--tolerance", min=0, metavar="X", help="The largest relative RMS error."),
     ] = None,
+    target: Annotated[
+        str,
+        typer.Option(
+            "--target", metavar="NAME", help="Rewrite for xnnpack, gpu, micro or tflite-2.N."
+        ),
+    ] = "xnnpack",
     no_check: Annotated[
         bool, typer.Option("--no-check", help="Validate, but do not compare outputs.")
     ] = False,
@@ -97,6 +103,7 @@ def convert(
         tolerance=tolerance,
         keep_float=keep_float or (),
         io_type=io_type.value if io_type else None,
+        target=target,
         check=not no_check,
         progress=remark if sys.stderr.isatty() else lambda stage: None,
     )

@@ -22,8 +22,22 @@ _UNQUANTIZED = ("kept", "left")
 
 def conversion_text(result: Conversion, name: str, *, every: bool) -> Iterator[RenderableType]:
     yield Text.assemble("wrote ", (printable(name), "bold"))
-    figures = zip(_MEASURES, astuple(result.before), astuple(result.after), strict=True)
+    figures = zip(_MEASURES, astuple(result.before), astuple(result.after), strict=False)
     rows = [(measure, f"{before:,}", f"{after:,}") for measure, before, after in figures]
+    if result.target != "xnnpack":
+        old, new = result.before, result.after
+        rows[2:] = [
+            (
+                f"nodes that {result.target} leaves out",
+                f"{old.nodes_left_out:,}",
+                f"{new.nodes_left_out:,}",
+            ),
+            (
+                f"loads on {result.target}",
+                "yes" if old.loads else "no",
+                "yes" if new.loads else "no",
+            ),
+        ]
     yield indented(table(("", ">before", ">after"), rows))
     if result.changes:
         yield heading("Changes")

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from litelower_lowering.analysis.export import Spec, add_tensor
+from litelower_lowering.analysis.producers import Producers
 from litelower_lowering.ir.steps import Graph, Step
 from litelower_lowering.ir.values import Value
 from litelower_lowering.targets.versions import needed_version
-from litelower_lowering.targets.xnnpack.weights import Producers
 from litelower_models.diagnostics import brackets
 from litelower_models.format import storage
 from litelower_models.graph import ABSENT, Model, Node, Shape, Subgraph, Tensor

@@ -10,12 +10,12 @@ from functools import cached_property
 
 from litelower_lowering.analysis.entries import analyse
 from litelower_lowering.analysis.export import Spec
+from litelower_lowering.analysis.producers import Producers
 from litelower_lowering.analysis.scheduling import find_successors, schedule
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value, declare
 from litelower_lowering.targets.base import Breach, Constraint, Constraints
 from litelower_lowering.targets.report import StockFinding
-from litelower_lowering.targets.xnnpack.weights import Producers
 from litelower_models.diagnostics import Fault
 from litelower_models.graph import ABSENT, Model, Node
 

@@ -23,6 +23,7 @@ from litelower.tools.compare.engines import (
     EngineChoice,
     EngineError,
     backends_of,
+    check_installed,
     engine_names,
     run_engine,
 )
@@ -98,6 +99,7 @@ def _two_engines(
     for name in engines:
         if isinstance(name, str) and name not in engine_names():
             raise ValueError(f"unknown engine {name!r}; choose from {', '.join(engine_names())}")
+        check_installed(name_of(name))
     if len(engines) > 2 or (not has_two_models and len(set(map(name_of, engines))) != 2):
         raise ValueError("name two different engines, such as jit,litert, or give two models")
     return engines[0], engines[-1]

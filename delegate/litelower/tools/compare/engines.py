@@ -8,6 +8,7 @@ from litelower.loading import load
 from litelower.planning.registry import backend_names
 from litelower.tools.media.samples import Calls
 from litelower_lowering.backends.base import Backend
+from litelower_lowering.litert import gpu, micro
 from litelower_lowering.litert.stock import LITERT_ERRORS, Kernels, run_calls
 from litelower_models.format.writer import file_content
 from litelower_models.graph import Model
@@ -22,6 +23,13 @@ _DESCRIPTIONS = {
     "litert": "stock LiteRT with XNNPACK",
     "litert-builtin": "stock LiteRT without XNNPACK",
     "litert-reference": "stock LiteRT's reference kernels",
+    "litert-gpu": "LiteRT's GPU accelerator",
+    "micro": "TFLite Micro",
+}
+# Each has a check that it is installed, a runner, and what to do where it is not.
+_DEVICES = {
+    "litert-gpu": (gpu.is_installed, gpu.run_on_gpu, "this LiteRT has no GPU accelerator"),
+    "micro": (micro.is_installed, micro.run_micro, "it needs `pip install --pre tflite-micro`"),
 }
 EXACT = ("litert-reference", "numpy")
 
@@ -34,6 +42,12 @@ class EngineError(Exception):
 
 def engine_names() -> list[str]:
     return [*_DESCRIPTIONS, *backend_names()]
+
+
+def check_installed(name: str) -> None:
+    """Raises ValueError for a device's engine that this machine lacks."""
+    if name in _DEVICES and not _DEVICES[name][0]():
+        raise ValueError(f"the engine {name} is not installed: {_DEVICES[name][2]}")
 
 
 def description(name: str) -> str:
@@ -55,6 +69,8 @@ def run_engine(
         if isinstance(engine, str) and engine in _STOCK_PATHS:
             content = file_content(model)
             return run_calls(content, calls, _STOCK_PATHS[engine], threads, unfused=unfused)
+        if isinstance(engine, str) and engine in _DEVICES:
+            return [*_DEVICES[engine][1](file_content(model), calls)]
         run = load(model, backends_of(engine), [array.shape for array in calls[0]], threads)
         return [run(*inputs) for inputs in calls]
     except LITERT_ERRORS as error:  # ModelError is one of them

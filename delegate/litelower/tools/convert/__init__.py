@@ -25,6 +25,7 @@ from litelower.tools.tolerances import CONVERSION_TOLERANCES, Difference
 from litelower_lowering.litert.stock import LITERT_ERRORS, Session
 from litelower_lowering.rewrite import Change, rewrite_model
 from litelower_lowering.rewrite.metadata import refresh_metadata
+from litelower_lowering.targets.catalogue import find_target
 from litelower_models.files import refuse_to_overwrite, write_atomically
 from litelower_models.format.reader import ModelSource, read_model, split_role
 from litelower_models.format.writer import write_model
@@ -39,6 +40,8 @@ class Summary:
     nodes: int
     xnnpack_partitions: int
     nodes_outside_xnnpack: int
+    nodes_left_out: int  # by the target
+    loads: bool  # on the target
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Conversion:
     stock_refusal: str | None  # why stock LiteRT still cannot load the result
     mends: tuple[Mend, ...] = ()  # what keeps a quantized result accurate
     plain_error: float | None = None  # of the worst output, had nothing been mended
+    target: str = "xnnpack"
 
     def as_dict(self) -> dict[str, Any]:
         fields = {name: value for name, value in asdict(self).items() if name != "content"}
@@ -82,8 +86,9 @@ def convert(
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     is_foreign = path is not None and needs_tensorflow(path)
     _check_arguments(quantize, calibration, batch, is_foreign)
+    target = find_target(target).name
     patterns = [keep_float] if isinstance(keep_float, str) else list(keep_float)
-    is_micro, has_data = target.strip().lower() == "micro", calibration is not None
+    is_micro, has_data = target == "micro", calibration is not None
     request = Request(quantize, tolerance, patterns, io_type, is_micro, check, has_data, progress)
     is_due, preprocessing = quantize != "none", preprocessing or Preprocessing()
     if is_due and (request.is_beyond_tensorflow or not is_foreign):
@@ -132,11 +137,12 @@ def convert(
         content,
         tuple(changes),
         tuple(differences),
-        _summarise(model),
-        _summarise(result),
+        _summarise(model, target),
+        _summarise(result, target),
         _stock_refusal(content),
         tuple(mends),
         plain_error,
+        target,
     )
     if output is not None:
         write_atomically(output, content, inputs=inputs)
@@ -187,9 +193,13 @@ def _with_appended_files(content: bytes, source: Model) -> bytes:
     return result.getvalue()
 
 
-def _summarise(model: Model) -> Summary:
-    stock = predict_stock(model)
-    return Summary(len(model.file or b""), stock.nodes, stock.partitions, len(stock.left_out))
+def _summarise(model: Model, target: str) -> Summary:
+    stock = predict_stock(model, try_convert=False)
+    aimed = (
+        stock if target == stock.target else predict_stock(model, target=target, try_convert=False)
+    )
+    figures = (len(model.file or b""), stock.nodes, stock.partitions, len(stock.left_out))
+    return Summary(*figures, len(aimed.left_out), aimed.loads)
 
 
 def _stock_refusal(content: bytes) -> str | None:

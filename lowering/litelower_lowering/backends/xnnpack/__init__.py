@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from litelower_lowering.analysis.export import canonical
+from litelower_lowering.analysis.producers import Producers
 from litelower_lowering.backends.base import Backend, LateRefusal, Refusal
 from litelower_lowering.backends.xnnpack.rewrites import REWRITES, rewrite
 from litelower_lowering.execution.programs import Partition, Program
@@ -12,7 +13,7 @@ from litelower_lowering.ops.common.contraction import count_operations
 from litelower_lowering.runtime import Runtime
 from litelower_lowering.targets.xnnpack.hazards import XNNPACK_HAZARD, doubt, hazard
 from litelower_lowering.targets.xnnpack.rules import RULES, XNNPACK_LIMIT, declined
-from litelower_lowering.targets.xnnpack.weights import Producers, keep_compressed
+from litelower_lowering.targets.xnnpack.weights import keep_compressed
 from litelower_models.graph import Model
 
 

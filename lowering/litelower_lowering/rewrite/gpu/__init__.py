@@ -12,6 +12,7 @@ from litelower_lowering.rewrite.gpu import arithmetic  # noqa: F401  (registers 
 from litelower_lowering.rewrite.gpu.bounds import IntegerBounds
 from litelower_lowering.rewrite.gpu.draft import Draft, Inexact
 from litelower_lowering.rewrite.gpu.moves import FORMS
+from litelower_lowering.rewrite.inlining import inlined
 from litelower_lowering.rewrite.patterns import open_reshape
 from litelower_lowering.rewrite.sizing import ShapeInvariants
 from litelower_lowering.targets.gpu import hazards
@@ -32,7 +33,10 @@ class GpuRewriter:
 
     def __call__(self, editor: Editor, step: Step, known: ShapeInvariants) -> None:
         node = step.node
-        if step.verdict not in ("ready", "folded") or step.state or step.bodies or node.is_custom:
+        is_composite = node.op == "STABLEHLO_COMPOSITE"
+        if step.verdict not in ("ready", "folded") or step.state or node.is_custom:
+            return
+        if step.bodies and not is_composite:
             return
         inputs = step.inputs[: len(node.inputs)]
         stated = Spec(node.op, inputs, step.outputs, node.options, version=node.version)
@@ -44,6 +48,10 @@ class GpuRewriter:
             specs = open_reshape(step, known)
             if specs and all(_is_taken(editor, spec) for spec in specs):
                 editor.replace(step, specs, "rewrite", "became RESHAPE")
+        elif is_composite:
+            if specs := inlined(step, lambda inner: None) or []:
+                message = f"became the {len(specs)} nodes of {step.options['name']}"
+                editor.replace(step, specs, "rewrite", message)
         elif step.name in FORMS and all(v.size for v in (*step.operands, *step.outputs)):
             self._restate(editor, step, known)
 

@@ -8,7 +8,7 @@ from functools import reduce
 
 import numpy as np
 
-from litelower_lowering.analysis.export import canonical, indices
+from litelower_lowering.analysis.export import canonical, indices, new_value
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
 from litelower_lowering.ops.common.checks import with_size
@@ -19,6 +19,8 @@ from litelower_lowering.targets.gpu import operators as known
 from litelower_lowering.targets.gpu.rules import HIGHEST_RANK
 from litelower_models.format.schema import make_options
 from litelower_models.graph import Options, Shape
+
+_RELU6 = 3
 
 
 def _options(step: Step, **changed: object) -> Options | None:
@@ -165,10 +167,19 @@ def _log_softmax(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequenc
 
 @form("FULLY_CONNECTED")
 def _dense(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
-    units, depth = operands[1].shape
-    data = _rows(draft, operands[0], depth)
-    inputs, options = (data, *step.inputs[1:]), _options(step, keep_num_dims=True)
-    return [draft.node(step.name, inputs, (*data.shape[:3], units), step.output, options)]
+    weights, bias = step.input(1), step.inputs[2]
+    if weights.tensor.sparsity:
+        weights = new_value(weights.shape, weights.type, weights.quant, weights.source)
+    data = _rows(draft, operands[0], weights.shape[1])
+    shape, options = (*data.shape[:3], weights.shape[0]), _options(step, keep_num_dims=True)
+    if bias is None or draft.is_stored(weights) or data.type != "float32":
+        return [draft.node(step.name, (data, weights, bias), shape, step.output, options)]
+    bare = _options(step, keep_num_dims=True, fused_activation_function=0)
+    product = draft.node(step.name, (data, weights, None), shape, step.output, bare)
+    if (activation := step.options["fused_activation_function"]) > _RELU6:  # ADD only clamps
+        raise Inexact
+    options = make_options("AddOptions", fused_activation_function=activation)
+    return [draft.node("ADD", (product, bias), shape, step.output, options)]
 
 
 @form("DEPTHWISE_CONV_2D")

@@ -133,7 +133,7 @@ def _tile(draft: Draft, data: Value, times: Sequence[int]) -> Value:
 
 
 def _pad(draft: Draft, data: Value, widths: Sequence[Sequence[int]], *fill: Value) -> Value:
-    """The GPU pads no batch of 1, so the first axis is left alone."""
+    """The first axis is left alone, as the GPU takes it for the batch."""
 
     def padded(part: Value, sides: Sequence[Sequence[int]]) -> Value:
         shape = [size + sum(side) for size, side in zip(part.shape, sides, strict=True)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from litelower_lowering.analysis.export import Spec
@@ -11,6 +12,7 @@ from litelower_lowering.targets.gpu.operators import BINARY
 CONSTRAINTS = Constraints[Spec]()
 
 _CRASHES = "the GPU delegate claims the node and then crashes"
+_WRONG = "the GPU gives wrong values"
 _DATA = {"CUMSUM": [0], "DYNAMIC_UPDATE_SLICE": [0, 1], "PRELU": [0], "SPLIT": [1], "UNPACK": [0]}
 _BROKEN_COMPOSITES = ("odml.group_norm", "odml.rms_norm", "odml.scaled_dot_product_attention")
 
@@ -54,3 +56,71 @@ def _computed_filter(node: Spec) -> Iterator[str]:
     """With a computed filter, the depth multiplier is 1."""
     if not node.input(1).is_constant and node.option("depth_multiplier") != 1:
         yield f"{_CRASHES} on a computed filter with a depth multiplier"
+
+
+@CONSTRAINTS.rule("FULLY_CONNECTED", effect="wrong", fix="reshape the input to a matrix")
+def _dense_rows(node: Spec) -> Iterator[str]:
+    """The weights are not sparse, and the input's last axis is one whole row. With quantized
+    weights, the output keeps the input's other axes."""
+    data, weights = node.input(), node.input(1)
+    if weights.tensor.sparsity:
+        yield f"{_WRONG} from sparse weights"
+    if data.rank > 1 and data.shape[-1] != weights.shape[-1]:
+        yield f"{_WRONG} when it has to flatten {data}"
+    if weights.quant and data.rank != node.outputs[0].rank and math.prod(data.shape[1:-1]) > 1:
+        yield f"{_WRONG} when it has to merge the rows of {data}"
+
+
+@CONSTRAINTS.rule("FULLY_CONNECTED", effect="wrong", fix="add the bias in a node of its own")
+def _dense_bias(node: Spec) -> Iterator[str]:
+    """Computed weights come without a constant bias."""
+    bias = node.inputs[2] if len(node.inputs) > 2 else None
+    if not node.input(1).is_constant and bias and bias.is_constant and bias.array.any():
+        yield "the GPU drops a constant bias where the weights are computed"
+
+
+@CONSTRAINTS.rule("CUMSUM", effect="wrong")
+def _plain_cumulative_sum(node: Spec) -> Iterator[str]:
+    """Neither exclusive nor reversed, along a positive axis."""
+    if node.option("exclusive") or node.option("reverse"):
+        yield "the GPU ignores the options exclusive and reverse"
+    if (axis := node.input(1).ints()[0]) <= 0:
+        yield f"{_WRONG}, or crashes, along the axis {axis}"
+
+
+@CONSTRAINTS.rule("ARG_MAX", "REVERSE_V2", "SOFTMAX", effect="wrong")
+def _awkward_axis(node: Spec) -> Iterator[str]:
+    """ARG_MAX has more than one element to choose from. A reversed last axis is a multiple of 4.
+    SOFTMAX's input is not of rank 1."""
+    data = node.input()
+    if data.dynamic:
+        return
+    axes = [axis % data.rank for axis in node.input(1).ints()] if node.op != "SOFTMAX" else []
+    if node.op == "ARG_MAX" and data.shape[axes[0]] == 1:
+        yield f"{_WRONG} along an axis of size 1"
+    if node.op == "REVERSE_V2" and data.rank - 1 in axes and data.rank > 1 and data.shape[-1] % 4:
+        yield f"{_WRONG} along a last axis of {data.shape[-1]}, which is no multiple of 4"
+    if node.op == "SOFTMAX" and data.rank == 1:
+        yield f"{_WRONG} at rank 1, where it takes each element for a batch"
+
+
+@CONSTRAINTS.rule("GATHER", effect="wrong")
+def _gather_batch(node: Spec) -> Iterator[str]:
+    """No batch_dims."""
+    if node.option("batch_dims") > 0:
+        yield "the GPU ignores the option batch_dims"
+
+
+@CONSTRAINTS.rule("ARG_MAX", "MEAN", "MIRROR_PAD", "MUL", "PAD", "PADV2", effect="wrong")
+def _plain_integers(node: Spec) -> Iterator[str]:
+    """Integers without a scale are not padded with a constant, and 8-bit ones are not mirrored or
+    averaged. MUL fuses no activation on them. ARG_MAX does not read bool."""
+    data = node.input()
+    is_wrong = {
+        "ARG_MAX": data.type == "bool",
+        "MEAN": data.dtype.itemsize == 1,
+        "MIRROR_PAD": data.dtype.itemsize == 1,
+        "MUL": node.option("fused_activation_function"),
+    }.get(node.op, True)
+    if is_wrong and data.quant is None and data.dtype.kind in "biu":
+        yield f"{_WRONG} for {node.op} of {data.type} without a scale"

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from litelower_lowering.analysis.export import Spec
+from litelower_lowering.analysis.producers import Producers
 from litelower_lowering.targets.xnnpack import rules
 from litelower_lowering.targets.xnnpack.rules import EIGHT_BIT, is_requantized, scale_of
-from litelower_lowering.targets.xnnpack.weights import Producers
 from litelower_models.diagnostics import Code
 
 XNNPACK_HAZARD = Code(

@@ -9,21 +9,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from litelower_lowering.analysis.export import Spec, new_value
+from litelower_lowering.analysis.producers import Producers
 from litelower_lowering.ir.values import Value, declare
-from litelower_models.graph import Model, Node
 
 _FILTERED = frozenset({"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"})
-
-
-class Producers:
-    """The node that writes each tensor of one subgraph, as the file has it."""
-
-    def __init__(self, model: Model, subgraph: int) -> None:
-        self.graph, self.subgraph = model.subgraphs[subgraph], subgraph
-        self._nodes = {tensor: node for node in self.graph.nodes for tensor in node.outputs}
-
-    def of(self, tensor: int) -> Node | None:
-        return self._nodes.get(tensor)
 
 
 def keep_compressed(spec: Spec, producers: Producers) -> list[Spec]:
