@@ -46,7 +46,8 @@ def test_load_and_inspect_take_an_instance():
     report = litelower.inspect(MODEL, backends)
     assert places(report) == ["xnnpack", "magnitude"]
     assert [d.code for d in report.nodes[0].diagnostics] == ["backend-limit"]
-    assert "magnitude" in litelower.to_dot(report) and "on-magnitude {" in litelower.to_html(report)
+    assert "magnitude" in litelower.to_dot(report)
+    assert '"on-magnitude"] {' in litelower.to_html(report)
     assert_right(litelower.load(MODEL, backends)(X)[0])
     assert mine.calls == 1
     assert places(litelower.inspect(MODEL, mine)) == ["host", "magnitude"]
