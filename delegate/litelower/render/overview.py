@@ -96,7 +96,7 @@ def _quantization(tensor: TensorReport) -> str:
 def facts(report: Report) -> list[tuple[str, str]]:
     """A label and a sentence for each thing that matters to whoever runs or ships the model."""
     found = {
-        "needs": _release(report),
+        "runtime": _release(report),
         "arithmetic": _arithmetic(report),
         "state": _state(report),
         "shapes": _shapes(report),
