@@ -136,8 +136,7 @@ class Range(Op):
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         def run(start: Array, _: Array, delta: Array) -> Array:
             if start.dtype.kind == "i":
-                first, gap = start.item(), delta.item()
-                return np.arange(first, first + gap * self.count, gap, start.dtype)[: self.count]
+                return np.asarray(np.arange(self.count, dtype=start.dtype) * delta + start)
             increments = np.full(self.count, delta)
             increments[0] = start
             return increments.cumsum(dtype=start.dtype)  # rounds at each step, as LiteRT does

@@ -95,3 +95,25 @@ def test_rotations_take_several_passes(g, target, size):
     g.custom("aeq.hadamard_rotation", [g.feed([2, 3 * size])], [g.output([2, 3 * size])], options)
     with jit.on_target(target):
         assert_exact(g.case(oracle="builtin"))
+
+
+def test_angles_of_zeros_and_infinities(g):
+    ends = np.array([0.0, -0.0, 1, -1, 1e-30, 3e38, np.inf, -np.inf, np.nan])
+    inputs = [g.feed([9, 9], values=grid) for grid in np.meshgrid(ends, ends)]
+    g.node("ATAN2", inputs, [g.output([9, 9])])
+    oracle.assert_runs_on((case := g.case()).model, "jit")
+    ((actual,),) = oracle.run_litelower(case.model, case.calls, ["jit"])
+    np.testing.assert_allclose(actual, case.results()[0][0], rtol=3e-7, atol=1e-37)
+
+
+def test_floats_are_read_as_their_bits(g):
+    g.node("BITCAST", [g.feed([3, 21])], [g.output([3, 21], "int32")])
+    assert_exact(g.case())
+
+
+@pytest.mark.parametrize("stray", [-(2**31), -1, 5, 2**31 - 1])
+def test_a_stray_index_is_named(g, stray):
+    indices = g.feed([40], "int32", values=[0] * 39 + [stray])
+    g.node("GATHER", [g.feed([5]), indices], [g.output([40])], "GatherOptions")
+    with pytest.raises(litelower.ModelError, match=rf" {stray}\b"):
+        oracle.run_litelower(g.build(), [g.arrays], ["jit"])

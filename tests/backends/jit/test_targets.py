@@ -15,7 +15,13 @@ from support.nodes import check
 pytestmark = jit.needs_jit
 
 ARM = [name for name in jit.NAMES if name.startswith("neon")]
-NEEDS_C_LIBRARY = {"SIN", "COS", "POW", "FLOOR_MOD"}  # the emulated program has none
+NEEDS_C_LIBRARY = {
+    "SIN",
+    "COS",
+    "POW",
+    "FLOOR_MOD",
+    "LOCAL_RESPONSE_NORMALIZATION",
+}  # the emulated program has none
 OPERATORS = sorted(JitBackend.operators() & GENERATORS.keys())
 
 

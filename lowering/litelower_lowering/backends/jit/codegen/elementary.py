@@ -32,6 +32,11 @@ _LOG1P = (
 )  # fmt: skip
 # (sin(r) - r) / r^3 in r^2, for |r| <= pi / 2
 _SINE = (-0.166666597, 0.00833306462, -0.000198094727, 2.60547495e-06)
+# (atan(t) - t) / t^3 in t^2, for 0 <= t <= 1, by least squares
+_ARCTANGENT = (
+    -0.33333172, 0.199942006, -0.142144128, 0.106788045, -0.0757871949, 0.0435167322,
+    -0.0165510791, 0.00296551599,
+)  # fmt: skip
 _PI_IN_FLOATS = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)
 _LARGEST_REDUCED_IN_FLOATS = 2.0**13
 _LARGEST_REDUCED = 2.0**20  # beyond it, a double's digits of pi are too few
@@ -128,6 +133,18 @@ def _sine(x: Vec, parts_of_pi: Sequence[float], is_cosine: bool) -> Vec:
     sign = turns.bits_as("i32").binary("shl", 31)
     r = x.cast("fptrunc", "float").bits_as("i32").binary("xor", sign).bits_as("float")
     return (r * r * r).fma(_polynomial(r * r, _SINE), r)
+
+
+def atan2(y: Vec, x: Vec) -> Vec:
+    rise, run = y.intrinsic("fabs"), x.intrinsic("fabs")
+    is_steep = rise.compare("sgt", run)
+    t = is_steep.select(run, rise) / is_steep.select(rise, run)
+    # Two zeros lie on the axis, and two infinities on the diagonal.
+    t = rise.compare("eq", run).select(rise.compare("eq", 0).select(rise, 1), t)
+    angle = (t * t * t).fma(_polynomial(t * t, _ARCTANGENT), t)
+    angle = is_steep.select(angle.like(math.pi / 2) - angle, angle)
+    angle = x.bits_as("i32").compare("slt", 0).select(angle.like(math.pi) - angle, angle)
+    return angle.intrinsic("copysign", y)
 
 
 def expm1_of_negative(x: Vec) -> Vec:

@@ -40,6 +40,7 @@ _OPERATIONS: dict[str, Callable[..., Vec]] = {
     "sin": elementary.sine,
     "cos": partial(elementary.sine, is_cosine=True),
     "expm1": elementary.expm1_of_negative,
+    "atan2": elementary.atan2,
     "hypot": elementary.hypot,
     "half": lambda value: value.cast("fptrunc", "half").cast("fpext", "float"),
     "quotient": division.quotient,

@@ -23,6 +23,12 @@ class Cells:
     def vector(self, position: Vec | int, lanes: int) -> Vec:
         return self.start.code.load(self.after(position).start, self.element, lanes, changes=True)
 
+    def to_update(self, position: Vec | int, lanes: int) -> Vec:
+        """Like `vector`, but LLVM will not write it back with a masked store, which is slow."""
+        kind = self.start.code.constant(0, self.element, lanes).type
+        text = f"load volatile {kind}, {self.after(position).start}, align 1"
+        return self.start.code.effect(text, self.element, lanes)
+
     def after(self, count: Vec | int, element: str | None = None) -> Cells:
         """The cells that follow the first `count`."""
         offset = Index(None, count) if isinstance(count, int) else Index(count.resize("i64"))

@@ -74,7 +74,7 @@ class Tournament:
         best, position, path = self._best.get().repeat(fan), code.constant(0, "i64"), []
         for level in reversed(self._levels):
             start = position * fan
-            keys = level.vector(start, fan)
+            keys = level.to_update(start, fan)
             lane = lowest_bit(as_bits(keys.compare("eq", best)))
             is_taken = (
                 lane.resize("i32").repeat(fan).compare("eq", code.constants(range(fan), "i32"))

@@ -12,7 +12,7 @@ from litelower_lowering.backends.jit.ir.views import View
 _TESTS = frozenset({"slt", "sle", "sgt", "sge", "eq", "ne", "sign_bit"})
 _SLOW = {
     1: ("exp", "expm1", "log", "logistic_divisor", "tanh", "erf", "sqrt", "sin", "cos", "tabled"),
-    2: ("div", "pow", "quotient", "floor_of_quotient", "remainder", "integer_power"),
+    2: ("div", "pow", "atan2", "quotient", "floor_of_quotient", "remainder", "integer_power"),
 }
 _QUICK = {
     0: ("constant", "produced"),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from litelower_lowering.backends.jit.codegen.frame import Frame, Place
 from litelower_lowering.backends.jit.codegen.ir import Index
+from litelower_lowering.backends.jit.codegen.memory import Cells
 from litelower_lowering.backends.jit.ir.expressions import Expr
 from litelower_lowering.backends.jit.ir.views import Buffer, View
 from litelower_lowering.backends.jit.kernels.base import JitKernel
@@ -43,7 +44,7 @@ class Scatter(JitKernel):
         with code.loop(0, count) as row:
             moved = frame.evaluate(self.displacement, Place((row.index, Index()), 1, 1))
             # No element may be combined twice, so the tail takes narrower vectors.
-            for width in (frame.target.lanes, 4, 1):
+            for width in (4 * frame.target.lanes, frame.target.lanes, 4, 1):
                 stop = length - (length - start) % width
                 if start == stop:
                     continue
@@ -51,6 +52,6 @@ class Scatter(JitKernel):
                     place = Place((row.index, column.index), 1, width)
                     news = frame.evaluate(self.expr, place)
                     address = frame.address(self.out, place.coordinates, Index(moved.resize("i64")))
-                    before = code.load(address, news.element, width, changes=True)
+                    before = Cells(address, news.element).to_update(0, width)
                     code.store(address, COMBINE[self.combine](before, news))
                 start = stop

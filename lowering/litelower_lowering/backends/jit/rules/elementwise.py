@@ -107,6 +107,7 @@ _BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
     # Beside a NaN, LiteRT gives the second operand.
     "MAXIMUM": lambda a, b: b.apply("max", a),
     "MINIMUM": lambda a, b: b.apply("min", a),
+    "ATAN2": lambda a, b: a.apply("atan2", b),
     "POW": division.power,
     "FLOOR_DIV": division.floor_divide,
     "FLOOR_MOD": division.floor_modulo,
@@ -320,3 +321,13 @@ def _cast(step: Step, op: Op) -> Emit:
     return _map(
         step, lambda x: rounded(x.cast("int32").cast("float32") - zero_point(output), output)
     )
+
+
+@rule("BITCAST")
+def _bitcast(step: Step, op: Op) -> Emit:
+    source, output = step.input(), step.output
+    if source.type == output.type:
+        return lambda b: b.bind(output, *b.lazy(source))
+    is_word = {source.type, output.type} == {"int32", "float32"}
+    require(is_word, "it reinterprets only int32 and float32 as each other")
+    return _map(step, lambda x: Expr("bits", output.type, (x,)))

@@ -282,18 +282,21 @@ class Lowering:
         return view
 
     def check(self, step: Step, numbers: Expr, is_bad: Expr, fault: Callable[[int], Fault]) -> None:
-        """Make the call raise, once it has run, if any of the numbers is bad."""
+        """Make the call raise, once it has run, if any of the numbers is bad. Zero never is."""
 
         def fail(number: int) -> NoReturn:
             raise ModelError([step.locate(fault(number).diagnostic)])
 
         flag = View(Buffer(1, "int64", "fixed", is_mutable=True), (1,), (0,))
-        if numbers is is_bad:  # there is no number to report, so narrow lanes will do
-            found = is_bad.cast("int32")
-            worst = produced("int32").apply("ne", 0).select(constant(0, "int64"), NO_FAULT)
-        else:
-            found = is_bad.select(numbers.cast("int64").apply("max", NO_FAULT + 1), NO_FAULT)
+        if numbers.type == "int64":
+            found = is_bad.select(numbers.apply("max", NO_FAULT + 1), NO_FAULT)
             worst = produced("int64")
+        else:
+            # Narrow lanes are much quicker. Negative numbers move up to leave room for no fault.
+            narrow, key, none = numbers.cast("int32"), produced("int32"), -(2**31)
+            found = is_bad.select(narrow - narrow.apply("ashr", 31), none)
+            number = (key - key.apply("sle", 0).cast("int32")).cast("int64")
+            worst = key.apply("ne", none).select(number, NO_FAULT)
         worst = worst.apply("max", load(flag))  # an earlier turn of a loop counts too
         self.add(
             Reduction(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from litelower_lowering.backends.jit.ir.expressions import Expr, load, produced
+from litelower_lowering.backends.jit.ir.expressions import Expr, constant, load, produced
 from litelower_lowering.backends.jit.ir.views import (
     LARGEST_EXACT_FLOAT,
     LOWEST,
@@ -15,13 +15,19 @@ from litelower_lowering.backends.jit.ir.views import (
     table,
     temporary,
 )
+from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
 from litelower_lowering.backends.jit.kernels.lines import RunningSum, TabledSoftmax
 from litelower_lowering.backends.jit.kernels.reduction import Combine, Reduction, SoftmaxKernel
 from litelower_lowering.backends.jit.rules.base import AWAY, require, rule, scale
 from litelower_lowering.backends.jit.rules.lowering import Emit, Lowering, rounded, zero_point
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
-from litelower_lowering.ops.normalization import L2Normalization, LogSoftmax, Softmax
+from litelower_lowering.ops.normalization import (
+    L2Normalization,
+    LocalResponseNormalization,
+    LogSoftmax,
+    Softmax,
+)
 from litelower_lowering.ops.reduction import Cumsum, Reduce
 from litelower_lowering.ops.searching import ArgExtreme
 
@@ -160,13 +166,39 @@ def _running_sum(step: Step, op: Cumsum) -> Emit:
 
 @rule(L2Normalization)
 def _l2_normalization(step: Step, op: L2Normalization) -> Emit:
-    require(step.input().type == "float32", "it normalises only float32")
+    output = step.output
 
     def emit(b: Lowering) -> None:
         view = b.view(step.input()).insert(0)
         norms, kept = temporary(view.shape[:-1]), len(view.shape) - 1
         norm = produced().apply("sqrt").apply("max", 1e-6)
         b.add(Reduction(norms, norm, load(view) * load(view), kept, "add"))
-        b.compute(step.output, load(view) / load(norms.insert(kept, view.shape[-1])), view.shape)
+        result = load(view) / load(norms.insert(kept, view.shape[-1]))
+        if output.type in LOWEST:
+            result = rounded(result * (AWAY / scale(output)), output)
+        b.compute(output, result, view.shape)
+
+    return emit
+
+
+@rule(LocalResponseNormalization)
+def _local_response(step: Step, op: LocalResponseNormalization) -> Emit:
+    shape = step.output.shape
+    radius = min(op.radius, shape[-1] - 1)
+
+    def emit(b: Lowering) -> None:
+        x, squares, sums = load(b.view(step.input())), temporary(shape), temporary(shape)
+        b.add(Elementwise(squares, x * x))
+        padded = b.pad(squares, (*[(0, 0)] * 3, (radius, radius)))
+        windows = padded.slice(3, 0, shape[-1]).insert(4, 2 * radius + 1, padded.strides[3])
+        b.add(Reduction(sums, produced() * op.alpha + op.bias, load(windows), 4, "add"))
+        energy = load(sums)
+        if op.beta in (0.5, 1):
+            factor = constant(1) / (energy if op.beta == 1 else energy.apply("sqrt"))
+        elif op.bias > 0 and op.alpha >= 0 and op.beta:
+            factor = (energy.apply("log") * -op.beta).apply("exp")
+        else:
+            factor = energy.apply("pow", -op.beta)
+        b.compute(step.output, x * factor)
 
     return emit
