@@ -6,10 +6,12 @@ llvmlite's object builder, and it reuses equal instructions, so no optimisation 
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from typing import TypeGuard, cast
 
 BYTES = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "float": 4, "double": 8, "ptr": 8}
 BYTES |= {"half": 2, "bfloat": 2}
@@ -209,15 +211,74 @@ def add_neighbours(vector: Vec, count: int) -> Vec:
     return vector
 
 
+class Size:
+    """An extent or a stride that is known only at run time. It stands where an int would.
+
+    Arithmetic on it writes code. It equals no number and counts as true, so Python code that tests
+    for a special case takes the general path. A comparison that `least` cannot decide is an error.
+    """
+
+    __slots__ = ("least", "value")
+
+    def __init__(self, value: Vec, least: float = -math.inf) -> None:
+        self.value, self.least = value, least
+
+    def _with(self, op: str, other: Size | int) -> Size:
+        return Size(self.value.binary(op, other.value if isinstance(other, Size) else other))
+
+    def __add__(self, other: Size | int) -> Size:
+        return self if other == 0 else self._with("add", other)
+
+    def __sub__(self, other: Size | int) -> Size:
+        return self if other == 0 else self._with("sub", other)
+
+    def __rsub__(self, other: int) -> Size:
+        return -self + other
+
+    def __neg__(self) -> Size:
+        return Size(-self.value)
+
+    def __mul__(self, other: Size | int) -> Size | int:
+        return 0 if other == 0 else self if other == 1 else self._with("mul", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __floordiv__(self, divisor: Size | int) -> Size:
+        """By a positive number."""
+        if divisor == 1:
+            return self
+        lowered = self - divisor + 1
+        rounded = Size(self.value.compare("slt", 0).select(lowered.value, self.value))
+        return rounded._with("sdiv", divisor)
+
+    def __mod__(self, divisor: Size | int) -> Size | int:
+        return 0 if divisor == 1 else self - self // divisor * divisor
+
+    def __gt__(self, other: int) -> bool:
+        if self.least <= other:
+            raise TypeError("this size is known only at run time")
+        return True
+
+    def __le__(self, other: int) -> bool:
+        return not self > other
+
+
+def is_open(number: object) -> TypeGuard[Size]:
+    return isinstance(number, Size)
+
+
 @dataclass(frozen=True, slots=True)
 class Index:
-    """A 64-bit integer whose constant part is kept apart, so that it ends up in addresses."""
+    """A 64-bit integer whose constant part is kept apart, so that it ends up in addresses.
+
+    That part, and any number that an index is combined with, may be a `Size`.
+    """
 
     variable: Vec | None = None
     constant: int = 0
 
     def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
+        if not isinstance(other, Index):
             return Index(self.variable, self.constant + other)
         if self.variable is None or other.variable is None:
             return Index(self.variable or other.variable, self.constant + other.constant)
@@ -226,27 +287,32 @@ class Index:
     def __mul__(self, factor: int) -> Index:
         if self.variable is None or factor == 0:
             return Index(None, self.constant * factor)
-        return Index(
-            self.variable if factor == 1 else self.variable * factor, self.constant * factor
-        )
+        variable = self.variable if factor == 1 else self.variable * self.variable.code.i64(factor)
+        return Index(variable, self.constant * factor)
 
     def __divmod__(self, divisor: int) -> tuple[Index, Index]:
-        if self.variable is None or divisor == 1:
-            return Index(self.variable, self.constant // divisor), Index(
-                None, self.constant % divisor
-            )
-        quotient = Index(self.value(self.variable.code).binary("udiv", divisor))
+        if divisor == 1:
+            return self, Index()
+        if self.variable is None and not is_open(divisor):
+            return Index(None, self.constant // divisor), Index(None, self.constant % divisor)
+        code = divisor.value.code if is_open(divisor) else cast(Vec, self.variable).code
+        value, by = self.value(code), code.i64(divisor)
+        if is_open(divisor):  # some processors divide 32 bits several times as quickly
+            value, by = value.resize("i32"), by.resize("i32")
+        quotient = Index(value.binary("udiv", by).resize("i64", signed=False))
         return quotient, self + quotient * -divisor
 
     def at_most(self, high: int) -> Index:
-        if self.variable is None:
+        codes = (each.value.code for each in (high, self.constant) if is_open(each))
+        code = self.variable.code if self.variable else next(codes, None)
+        if code is None:
             return Index(None, min(self.constant, high))
-        return Index(self.value(self.variable.code).at_most(high))
+        return Index(self.value(code).at_most(code.i64(high)))
 
     def value(self, code: Function) -> Vec:
         if self.variable is None:
-            return code.constant(self.constant, "i64")
-        return self.variable + self.constant if self.constant else self.variable
+            return code.i64(self.constant)
+        return self.variable + code.i64(self.constant) if self.constant else self.variable
 
 
 @dataclass(slots=True)
@@ -269,6 +335,11 @@ class Function:
     def constant(self, number: float, element: str, lanes: int = 1) -> Vec:
         text = _literal(number, element)
         return Vec(self, text if lanes == 1 else f"splat ({element} {text})", element, lanes)
+
+    def i64(self, number: Vec | int) -> Vec:
+        if isinstance(number, Vec):
+            return number
+        return number.value if is_open(number) else self.constant(number, "i64")
 
     def constants(self, numbers: Sequence[float], element: str) -> Vec:
         if len(numbers) == 1:
@@ -303,7 +374,9 @@ class Function:
         if offset.variable is not None:
             base = self.pure(f"getelementptr {element}, {base}, {offset.variable}", "ptr", 1)
         if offset.constant:
-            base = self.pure(f"getelementptr {element}, {base}, i64 {offset.constant}", "ptr", 1)
+            base = self.pure(
+                f"getelementptr {element}, {base}, {self.i64(offset.constant)}", "ptr", 1
+            )
         return base
 
     def word(self, position: int, base: Vec | None = None) -> Vec:
@@ -388,12 +461,15 @@ class Function:
             with self.scope():
                 yield Loop(Index(None, start), list(carried))
             return
-        first = self.constant(start, "i64") if isinstance(start, int) else start
-        with self.repeat([first, *carried]) as state:
+        with self.repeat([self.i64(start), *carried]) as state:
             loop = Loop(Index(state[0]), state[1:])
             yield loop
             following = state[0] + step
-            state[:] = [following, *loop.carried, following.compare("slt", stop)]
+            state[:] = [following, *loop.carried, following.compare("slt", self.i64(stop))]
+
+    def when_before(self, start: Vec | int, stop: Vec | int) -> AbstractContextManager[object]:
+        """Around a loop that may have no turn."""
+        return self.when(self.i64(start).compare("slt", self.i64(stop)))
 
     def finish(self, result: Vec | None = None) -> None:
         self._lines.append(f"ret {result or 'void'}\n}}")

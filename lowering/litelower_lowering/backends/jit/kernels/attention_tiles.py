@@ -7,13 +7,13 @@ order and are never copied, and the softmax needs no sum across lanes.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
 
 from litelower_lowering.backends.jit.codegen.frame import Frame, Place
-from litelower_lowering.backends.jit.codegen.ir import Index, Vec, transpose
+from litelower_lowering.backends.jit.codegen.ir import Index, Vec, is_open, transpose
 from litelower_lowering.backends.jit.ir.views import View
 from litelower_lowering.backends.jit.kernels.attention import BLOCK, LOWEST_PEAK, Attention, Floats
 from litelower_lowering.backends.jit.kernels.base import floor_power_of_two
@@ -57,6 +57,13 @@ class TiledAttention(Attention):
 
         return sorted(map(tile, range(1, max(min(rows // lanes, fitting, 4), 1) + 1)), key=cycles)
 
+    def steady_choice(self, target: Target) -> QueryTile:
+        return max(tile for tile in self.candidates(target) if tile.vectors <= 2)
+
+    def open_axes(self, view: View) -> tuple[Collection[int], Collection[int]]:
+        is_by_key = view not in (self.queries, self.out, *self.expr.views())
+        return range(len(self.out.shape) - 1 + is_by_key), range(len(view.shape))
+
     def emit(self, frame: Frame) -> None:
         writer = _Writer(self, frame)
         with self.each_row(frame) as row:
@@ -88,12 +95,14 @@ class _Writer:
                 self._sums.put_row(loop.index, self._filled(0))
             if whole := kernel.length // size:
                 with (
+                    code.when_before(0, whole),
                     code.loop(0, whole) as block,
                     code.when(self._is_seen(block.index, attempt[0])),
                 ):
                     self._attend(block.index * size, size)
             if rest := kernel.length % size:
-                self._attend(Index(None, whole * size), rest)
+                with code.when_before(0, rest):
+                    self._attend(Index(None, whole * size), rest)
             harms = map(kernel.has_weight, self._row(_SKIPPED), self._row(_PEAKS))
             attempt.append(reduce(lambda a, b: a.binary("or", b), harms).any())
         state.put_row(_TOTALS, [total.like(1) / total for total in self._row(_TOTALS)])
@@ -182,9 +191,12 @@ class _Writer:
         """The start and size of the register tiles that cover `count`, inside their loop."""
         size = self._tile.scalars
         if whole := count - count % size:
-            with self._code.loop(0, whole, size) as loop:
+            with self._code.when_before(0, whole), self._code.loop(0, whole, size) as loop:
                 yield loop.index, size
-        if whole < count:
+        if is_open(count):
+            with self._code.when_before(whole, count), self._code.loop(whole, count) as loop:
+                yield loop.index, 1
+        elif whole < count:
             yield Index(None, whole), count - whole
 
     def _products(
@@ -200,7 +212,7 @@ class _Writer:
 
         code, lanes, other = self._code, self._tile.lanes, -3 - axis
         size = len(sums) // self._tile.vectors
-        unroll = math.gcd(count, 4 if self._frame.target.by_lane else 2)
+        unroll = 1 if is_open(count) else math.gcd(count, 4 if self._frame.target.by_lane else 2)
 
         def scalar(start: Index, step: int, across: int) -> Vec:
             """Where a multiplication takes one lane, a load brings several."""

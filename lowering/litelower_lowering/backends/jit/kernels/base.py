@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
-from typing import Any, Self
+from itertools import count
+from typing import Any, Self, cast
 
 import numpy as np
 
 from litelower_lowering.backends.base import NodeKey
 from litelower_lowering.backends.jit.codegen.frame import ROWS, Frame
-from litelower_lowering.backends.jit.codegen.ir import Index
+from litelower_lowering.backends.jit.codegen.ir import Function, Index, Size
 from litelower_lowering.backends.jit.ir.expressions import Expr
-from litelower_lowering.backends.jit.ir.views import Buffer, View, merge_axes
+from litelower_lowering.backends.jit.ir.views import Buffer, View, merge_axes, table
 from litelower_lowering.backends.jit.targets import Target
+from litelower_lowering.execution.alignment import aligned_zeros
 from litelower_models.graph import Array, Shape
+
+_LEAST_STRIDE = 5  # that is passed at run time; shorter ones have code of their own
 
 
 @dataclass(eq=False)
@@ -35,6 +39,9 @@ class JitKernel:
     expr: Expr
     nodes: tuple[NodeKey, ...] = field(default=(), kw_only=True)
     choice: Any = field(default=None, init=False)
+    # Where its code serves tensors of other sizes too: the sizes that a call passes to it.
+    sizes: View | None = field(default=None, init=False)
+    _open_signature: Hashable = field(default=None, init=False)
 
     @property
     def tiles(self) -> Shape:
@@ -62,6 +69,50 @@ class JitKernel:
         """The choices that are open to it, the likely quickest first."""
         return [None]
 
+    def steady_choice(self, target: Target) -> Any:
+        """One that suits most sizes, and gives the same bits as the first candidate."""
+        return self.candidates(target)[0]
+
+    def open_axes(self, view: View) -> tuple[Collection[int], Collection[int]]:
+        """Those of a view whose extents its code can take at run time, and whose strides."""
+        return (), ()
+
+    def opened(self, stand_in: Callable[[int, int], int]) -> Self:
+        """A copy with a stand-in for each such number, given it and the least that it can be."""
+
+        def opened(view: View) -> View:
+            extents, strides = self.open_axes(view)
+            if not extents and not strides:
+                return view
+            return View(
+                view.buffer,
+                tuple([stand_in(n, 1) if a in extents else n for a, n in enumerate(view.shape)]),
+                tuple([
+                    stand_in(s, _LEAST_STRIDE) if a in strides and s >= _LEAST_STRIDE else s
+                    for a, s in enumerate(view.strides)
+                ]),
+                view.offset,
+            )  # fmt: skip
+
+        kernel, views = (
+            copy(self),
+            {view: opened(view) for view in self.views() if view != self.sizes},
+        )
+        kernel.change_views(views.__getitem__)
+        return kernel
+
+    def open(self) -> None:
+        """Let its code serve other sizes, as far as it can."""
+        numbers: list[int] = []
+
+        def name(number: int, least: int) -> int:
+            numbers.append(number)
+            return cast(int, f"size {len(numbers)}")
+
+        form = self.opened(name)
+        if numbers:
+            self._open_signature, self.sizes = form.signature(), table(np.array(numbers, np.int64))
+
     def apply(self, choice: Any, target: Target) -> Self:
         """A copy that works as `choice` says, with its weights packed to suit."""
         kernel = copy(self)
@@ -75,6 +126,19 @@ class JitKernel:
     def parameters(self) -> Hashable:
         """What its code depends on, besides its views, expressions and choice."""
         return ()
+
+    def write(self, code: Function, target: Target) -> None:
+        """Its function's body."""
+        frame, kernel, places = Frame(code, target, self.views()), self, count()
+        if sizes := self.sizes:
+
+            def load(_: int, least: int) -> int:
+                address = frame.address(sizes, [], next(places))
+                return cast(int, Size(code.load(address, "i64"), least))
+
+            kernel = self.opened(load)
+            frame = Frame(code, target, kernel.views())
+        kernel.emit(frame)
 
     def emit(self, frame: Frame) -> None:
         raise NotImplementedError
@@ -100,7 +164,7 @@ class JitKernel:
 
     def views(self) -> list[View]:
         """The views that a call passes pointers to."""
-        return list(dict.fromkeys([self.out, *self.reads()]))
+        return list(dict.fromkeys([self.out, *self.reads(), *filter(None, [self.sizes])]))
 
     def looked_up(self) -> set[Buffer]:
         """Buffers that it reads at places which are known only at run time."""
@@ -109,6 +173,8 @@ class JitKernel:
 
     def signature(self) -> Hashable:
         """Kernels with equal signatures share their code."""
+        if self._open_signature:
+            return self._open_signature
         views = self.views()
         return (
             type(self).__name__,
@@ -148,7 +214,7 @@ class JitKernel:
 
     @contextmanager
     def each_row(self, frame: Frame) -> Iterator[Index]:
-        start, stop = frame.range(ROWS) if self.rows() > 1 else (0, 1)
+        start, stop = frame.range(ROWS) if self.rows() != 1 else (0, 1)
         with frame.code.loop(start, stop) as loop:
             yield loop.index
 
@@ -201,3 +267,10 @@ def constant_view(content: Array) -> View:
     """A flat view of packed constants."""
     raw = np.ascontiguousarray(content).reshape(-1).view(np.int32)
     return View(Buffer(raw.size, "int32", "constant", content=lambda: raw), (raw.size,), (1,))
+
+
+def packed_view(content: Array) -> View:
+    """The same for a copy that begins on a cache line."""
+    packed = aligned_zeros(content.nbytes).view(content.dtype)
+    packed.reshape(content.shape)[...] = content
+    return constant_view(packed)

@@ -73,6 +73,11 @@ class ByteContraction(ContractionKernel):
             return [RegisterTile(balanced(math.prod(pixels), most), VECTORS, 1, True), plain]
         return [plain]
 
+    def steady_choice(self, target: Target) -> RegisterTile:
+        pixels = self.out.shape[:-2]
+        rows = min(math.prod(pixels), _ROWS[self.quads])
+        return RegisterTile(rows, VECTORS, 1, len(pixels) > 1)
+
     def pack(self, target: Target, weights: Filter) -> tuple[PanelLayout, View]:
         depth = slice(len(self.out.shape) - 1, None)  # extra steps know their place in the source
         key = (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple, Self
@@ -27,7 +27,12 @@ from litelower_lowering.backends.jit.kernels.packing import (
     Panels,
     pack,
 )
-from litelower_lowering.backends.jit.kernels.tiling import Problem, RegisterTile, ranked_tiles
+from litelower_lowering.backends.jit.kernels.tiling import (
+    Problem,
+    RegisterTile,
+    ranked_tiles,
+    steady_tile,
+)
 from litelower_lowering.backends.jit.targets import Target
 from litelower_models.graph import Array, Shape
 
@@ -61,7 +66,7 @@ class ContractionKernel(JitKernel):
     layout: PanelLayout | None = field(default=None, init=False)  # of packed weights
     choice: RegisterTile = field(init=False, repr=False)
     is_weights_outer: bool = field(default=False, init=False)
-    fetches_ahead: bool = field(default=False, init=False)
+    fetching_rows: int = field(default=0, init=False)  # those that ask for the next weights
 
     sum_registers: ClassVar[int] = 1
 
@@ -95,10 +100,23 @@ class ContractionKernel(JitKernel):
             self.change_views(lambda view: view.insert(pixel_axes))  # a batch axis is no tile's
 
     def candidates(self, target: Target) -> Sequence[RegisterTile]:
+        return ranked_tiles(self._problem(target), target)
+
+    def steady_choice(self, target: Target) -> RegisterTile:
+        return steady_tile(self._problem(target), target)
+
+    def open_axes(self, view: View) -> tuple[Collection[int], Collection[int]]:
+        if self.layout is None or len(view.shape) == 1:
+            return (), ()
+        pixels = len(self.out.shape) - 2
+        taps = range(pixels + 1, len(view.shape) - 1)
+        return range(pixels), [*range(pixels - 1), *taps]
+
+    def _problem(self, target: Target) -> Problem:
         weights, buffer, pixels = self.weights, self.source.buffer, self.out.shape[:-2]
         *runs, run = self.source.shape[len(pixels) + 1 :]
         unit = 4 // buffer.item_bytes
-        problem = Problem(
+        return Problem(
             lines=math.prod(pixels[:-1]),
             length=pixels[-1],
             channels=self.out.shape[-1],
@@ -111,7 +129,6 @@ class ContractionKernel(JitKernel):
             is_packed=isinstance(weights, Filter) and weights.narrow in PACKED_BITS,
             sum_registers=self.sum_registers,
         )
-        return ranked_tiles(problem, target)
 
     def apply(self, choice: RegisterTile, target: Target) -> Self:
         kernel = super().apply(choice, target)
@@ -120,7 +137,8 @@ class ContractionKernel(JitKernel):
             nbytes, rows = kernel.weights.buffer.nbytes, kernel.rows()
             kernel.is_weights_outer = nbytes > target.cache_bytes // 8 or rows < 4
             is_far = self.weights.is_far or (nbytes > target.cache_bytes and rows > 1)
-            kernel.fetches_ahead = is_far and kernel.is_weights_outer
+            if is_far and kernel.is_weights_outer:
+                kernel.fetching_rows = floor_power_of_two(min(rows, _FETCHING_ROWS))
         return kernel
 
     def pack(self, target: Target, weights: Filter) -> tuple[PanelLayout, View]:
@@ -151,7 +169,7 @@ class ContractionKernel(JitKernel):
                     yield fold
 
     def parameters(self) -> Hashable:
-        return self.layout, self.is_weights_outer, self.fetches_ahead
+        return self.layout, self.is_weights_outer, self.fetching_rows
 
     def grid(self) -> list[tuple[int, int]]:
         if self.choice.is_scattered:
@@ -315,8 +333,7 @@ class ContractionKernel(JitKernel):
 
     def fetch_next(self, tile: TileCode, steps: Sequence[Index]) -> None:
         """The first few tiles that use some weights each ask for a part of the next ones."""
-        if self.fetches_ahead and self.layout and tile.panels:
-            parts = min(self.rows(), _FETCHING_ROWS)
+        if (parts := self.fetching_rows) and self.layout and tile.panels:
             total = self.layout.steps * math.prod(self.source.shape[len(self.out.shape) - 1 : -1])
             tile.panels.fetch_next(steps, total, divmod(tile.row, parts)[1], parts)
 

@@ -12,7 +12,7 @@ from itertools import product
 from typing import ClassVar
 
 from litelower_lowering.backends.jit.codegen.frame import ELEMENTS, from_bfloat
-from litelower_lowering.backends.jit.codegen.ir import Index, Vec, add_neighbours, join
+from litelower_lowering.backends.jit.codegen.ir import BYTES, Index, Vec, add_neighbours, join
 from litelower_lowering.backends.jit.targets import Target
 
 # Gives the address of each row's inputs for a step.
@@ -72,7 +72,7 @@ class Dots:
         return self.target.by_lane
 
     def _add_row(self, totals: Iterator[Vec], row: Vec, weights: Sequence[Vec]) -> list[Vec]:
-        return [self._multiply_add(next(totals), row, factor) for factor in weights]
+        return [self.multiply_add(next(totals), row, factor) for factor in weights]
 
     def _inputs(self, steps: Sequence[Index], inputs: Inputs) -> Iterator[Iterator[Vec]]:
         """For each step, each row's inputs. They are loaded as late as they can be."""
@@ -87,7 +87,7 @@ class Dots:
     def _spread(self, loads: Iterator[Vec], lanes: range) -> Iterator[Vec]:
         return (each.pick([*lanes] * (self.target.lanes // self.fold)) for each in loads)
 
-    def _multiply_add(self, total: Vec, row: Vec, factor: Vec) -> Vec:
+    def multiply_add(self, total: Vec, row: Vec, factor: Vec) -> Vec:
         """Add to each lane the products of what that lane holds in two other vectors."""
         storage, name = self.storage, self.target.dot(self.storage)
         if storage == "float32":
@@ -123,7 +123,7 @@ class ShortSums(Dots):
         shorts = super().add([zeros] * len(registers) * count, steps, inputs, factors)
         return [t + self._widened(shorts[i * count :][:count]) for i, t in enumerate(registers)]
 
-    def _multiply_add(self, total: Vec, row: Vec, factor: Vec) -> Vec:
+    def multiply_add(self, total: Vec, row: Vec, factor: Vec) -> Vec:
         operands = [row.bits_as("i8"), factor]
         return total + row.code.call("llvm.x86.avx2.pmadd.ub.sw", operands, "i16", total.lanes)
 
@@ -172,7 +172,7 @@ class HalfwordLanes(Dots):
             join([each.bits_as("i16").pick([2 * lanes[0] + i]) for i in (0, 1)]) for each in loads
         )
 
-    def _multiply_add(self, total: Vec, row: Vec, factor: Vec) -> Vec:
+    def multiply_add(self, total: Vec, row: Vec, factor: Vec) -> Vec:
         for half in (0, 1):
             operands = [factor.pick(range(half, 8, 2)), row.pick([half]).repeat(4)]
             total += row.code.call("llvm.aarch64.neon.smull.v4i32", operands, "i32", 4)
@@ -201,7 +201,7 @@ class MatrixMultiplies(Dots):
         for upper, lower in zip(loads, loads, strict=True):
             yield upper.pick([*lanes, *(lane + upper.lanes for lane in lanes)], lower)
 
-    def _multiply_add(self, total: Vec, row: Vec, factor: Vec) -> Vec:
+    def multiply_add(self, total: Vec, row: Vec, factor: Vec) -> Vec:
         name = "llvm.aarch64.neon.smmla.v4i32.v16i8"
         return row.code.call(name, [total, row.bits_as("i8"), factor], "i32", 4)
 
@@ -218,7 +218,7 @@ def _pairs(shorts: Vec) -> Vec:
 
 def pinned(target: Target, value: Vec) -> Vec:
     """The same value, which LLVM must have in a register by this point."""
-    if value.lanes < target.lanes:
+    if value.lanes * BYTES[value.element] < 16:
         return value
     return value.opaque("w" if target.architecture == "aarch64" else "v")
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -36,6 +36,7 @@ class Vectors(NamedTuple):
 @dataclass(eq=False)
 class Elementwise(JitKernel):
     choice: Vectors = field(init=False, repr=False)
+    _tiles: Shape = field(default=(), init=False)
 
     @property
     def is_copy(self) -> bool:
@@ -43,12 +44,28 @@ class Elementwise(JitKernel):
 
     @property
     def tiles(self) -> Shape:
-        shape, (width, crossing) = self.out.shape, self.choice
+        return self._tiles
+
+    def apply(self, choice: Vectors, target: Target) -> Self:
+        kernel = super().apply(choice, target)
+        shape, (width, crossing) = self.out.shape, choice
         steps = [width if axis in (crossing, len(shape) - 1) else 1 for axis in range(len(shape))]
         axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= _ROW_ELEMENTS)
         most = max(_ROW_ELEMENTS // math.prod(shape[axis + 1 :]) // steps[axis], 1)
         tile = balanced(-(-shape[axis] // steps[axis]), most) * steps[axis]
-        return (*steps[:axis], min(tile, shape[axis]))
+        kernel._tiles = (*steps[:axis], min(tile, shape[axis]))
+        return kernel
+
+    def parameters(self) -> Hashable:
+        return self._tiles
+
+    def open_axes(self, view: View) -> tuple[Collection[int], Collection[int]]:
+        return range(len(view.shape)), range(len(view.shape))
+
+    def opened(self, stand_in: Callable[[int, int], int]) -> Self:
+        kernel = super().opened(stand_in)
+        kernel._tiles = (*self._tiles[:-1], stand_in(self._tiles[-1], 1))
+        return kernel
 
     def simplify(self, target: Target) -> None:
         order = self.out.order()

@@ -8,11 +8,12 @@ from itertools import product
 from typing import NamedTuple
 
 from litelower_lowering.backends.jit.kernels import dots
-from litelower_lowering.backends.jit.kernels.base import balanced
+from litelower_lowering.backends.jit.kernels.base import balanced, floor_power_of_two
 from litelower_lowering.backends.jit.targets import Target
 
 _MOST_ROWS, _MOST_VECTORS = 12, 12
 _MOST_SCATTERED_ROWS = 8  # each takes a general register
+_SHORT_LINE, _USUAL_LENGTH = 24, 27720  # every height of a tile divides the second
 # These only break ties. A second loop body takes time to compile, and an odd number of vectors
 # writes parts of cache lines.
 _SECOND_BODY, _ODD_VECTORS = 1.03, 1.01
@@ -48,6 +49,18 @@ class Problem(NamedTuple):
 @lru_cache(1024)
 def ranked_tiles(problem: Problem, target: Target) -> list[RegisterTile]:
     return sorted(_tiles(problem, target), key=partial(_cycles, problem, target))
+
+
+def steady_tile(problem: Problem, target: Target) -> RegisterTile:
+    """The same for nearly every number of pixels, where the best one changes with each."""
+    is_scattered = problem.may_scatter and problem.lines > 1 and problem.length < _SHORT_LINE
+    usual = problem._replace(lines=1 + is_scattered, length=_USUAL_LENGTH)
+    # Floats are added in another order at another fold.
+    fold = ranked_tiles(problem, target)[0].fold if "float" in problem.storage else None
+    ranked = (each for each in ranked_tiles(usual, target) if each.is_scattered == is_scattered)
+    tile = next(each for each in ranked if fold in (None, each.fold))
+    pixels = problem.length * (problem.lines if is_scattered else 1)
+    return tile if tile.rows <= pixels else tile._replace(rows=floor_power_of_two(pixels))
 
 
 def _tiles(problem: Problem, target: Target) -> Iterator[RegisterTile]:

@@ -7,7 +7,7 @@ Taps outside the image are left out, so its input needs no border.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal, NamedTuple, Self
@@ -15,19 +15,19 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 
 from litelower_lowering.backends.jit.codegen.frame import Frame, Place
-from litelower_lowering.backends.jit.codegen.ir import Index, Vec
+from litelower_lowering.backends.jit.codegen.ir import Function, Index, Vec, is_open
 from litelower_lowering.backends.jit.ir.views import View
 from litelower_lowering.backends.jit.kernels.base import (
     JitKernel,
     balanced,
     box_reach,
-    constant_view,
     each_tile,
     floor_power_of_two,
+    packed_view,
     tile_ranges,
 )
 from litelower_lowering.backends.jit.targets import Target
-from litelower_lowering.execution.alignment import aligned_zeros
+from litelower_lowering.execution.weights import Shelf
 from litelower_models.graph import Array, Shape
 
 _TAPS_AT_ONCE = 5
@@ -59,6 +59,7 @@ class WindowKernel(JitKernel):
     across: WindowAxis
     combine: Literal["weighted", "sum", "max"]
     weights: Callable[[], Array] | None = None  # the bias and then each tap, by channel
+    shelf: Shelf = field(default_factory=Shelf)
     packed: View | None = field(default=None, init=False)
     choice: WindowTile = field(init=False, repr=False)
 
@@ -89,15 +90,31 @@ class WindowKernel(JitKernel):
             for n in registers
         ]
 
-    def apply(self, choice: WindowTile, target: Target) -> Self:
-        kernel, width = super().apply(choice, target), choice.channels
-        if self.weights:
-            chosen = tile_ranges(self.out.shape[-1], width)[0][:, None] + np.arange(width)
-            ordered = self.weights()[:, chosen].swapaxes(0, 1)
-            packed = aligned_zeros(4 * ordered.size).view(np.float32)
-            packed.reshape(ordered.shape)[...] = ordered
-            kernel.packed = constant_view(packed)
+    def steady_choice(self, target: Target) -> WindowTile:
+        channels, pixels = self.out.shape[-1], floor_power_of_two(min(self.out.shape[2], 4))
+        return WindowTile(floor_power_of_two(min(channels, 2 * target.lanes)), pixels)
+
+    def open_axes(self, view: View) -> tuple[Collection[int], Collection[int]]:
+        return (range(3), range(2)) if len(view.shape) == 4 else ((), ())
+
+    def opened(self, stand_in: Callable[[int, int], int]) -> Self:
+        kernel = super().opened(stand_in)
+        kernel.down, kernel.across = (
+            axis._replace(before=stand_in(axis.before, 0)) for axis in (self.down, self.across)
+        )
         return kernel
+
+    def apply(self, choice: WindowTile, target: Target) -> Self:
+        kernel = super().apply(choice, target)
+        if self.weights:
+            kernel.packed = self.shelf.get(choice.channels, kernel._packed)
+        return kernel
+
+    def _packed(self) -> View:
+        assert self.weights is not None
+        width = self.choice.channels
+        chosen = tile_ranges(self.out.shape[-1], width)[0][:, None] + np.arange(width)
+        return packed_view(self.weights()[:, chosen].swapaxes(0, 1))
 
     def parameters(self) -> Hashable:
         return self.down, self.across, self.combine
@@ -108,8 +125,9 @@ class WindowKernel(JitKernel):
             assert low is not None and high is not None
             return low, high
         down, (batch, height, *_) = self.down, self.out.shape
-        first = np.arange(height) * down.stride - down.before
-        last = first + (down.size - 1) * down.dilation
+        tops, bottoms = tile_ranges(height, self.tiles[1])
+        first = tops * down.stride - down.before
+        last = bottoms * down.stride - down.before + (down.size - 1) * down.dilation
         lines = (first.clip(0, view.shape[1] - 1), last.clip(0, view.shape[1] - 1))
         near, far = box_reach(view, [tile_ranges(batch, 1), lines])
         if low is None or high is None:
@@ -122,6 +140,9 @@ class WindowKernel(JitKernel):
             batch, y = self.corner(row)
             top = y * down.stride + -down.before
             taps = self._taps_inside(top.value(code))
+            if is_open(self.out.shape[2]):
+                self._emit_open_row(frame, (batch, y), top, taps)
+                return
             starts = tile_ranges(self.out.shape[2], self.choice.pixels)[0].tolist()
             for is_plain, group in groupby(starts, self._is_plain):
                 stretch = list(group)
@@ -132,6 +153,23 @@ class WindowKernel(JitKernel):
                     for start in stretch:
                         self._emit_tile(frame, (batch, y, Index(None, start)), top, taps)
 
+    def _emit_open_row(
+        self, frame: Frame, row: Sequence[Index], top: Index, taps: tuple[Vec | int, Vec | int]
+    ) -> None:
+        code, across, pixels = frame.code, self.across, self.choice.pixels
+        with each_tile(frame, self.out.shape[2], pixels) as (_, x):
+            left, right = (
+                x * across.stride + across.source(*end)
+                for end in ((0, 0), (pixels - 1, across.size - 1))
+            )
+            is_inside = self._is_inside(code, left).binary("and", self._is_inside(code, right))
+            for is_at_edge in (False, True):
+                with code.when(is_inside.binary("xor", is_at_edge)):
+                    self._emit_tile(frame, (*row, x), top, taps, is_at_edge)
+
+    def _is_inside(self, code: Function, column: Index) -> Vec:
+        return column.value(code).compare("ult", code.i64(self.source.shape[2]))
+
     def _is_plain(self, start: int) -> bool:
         """Whether a tile is in its regular place, with every tap inside the image."""
         right = self.across.source(start + self.choice.pixels - 1, self.across.size - 1)
@@ -140,14 +178,23 @@ class WindowKernel(JitKernel):
 
     def _taps_inside(self, top: Vec) -> tuple[Vec | int, Vec | int]:
         down, height = self.down, self.source.shape[1]
-        if down.before == 0 and down.source(self.out.shape[1] - 1, down.size - 1) < height:
+        if (
+            not is_open(height)
+            and down.before == 0
+            and down.source(self.out.shape[1] - 1, down.size - 1) < height
+        ):
             return 0, down.size
         first = ((-top).at_least(0) + (down.dilation - 1)) / down.dilation
-        stop = (-top + (height + down.dilation - 1)) / down.dilation
+        stop = (-top + top.code.i64(height + down.dilation - 1)) / down.dilation
         return first, stop.at_most(down.size)
 
     def _emit_tile(
-        self, frame: Frame, corner: Sequence[Index], top: Index, taps: tuple[Vec | int, Vec | int]
+        self,
+        frame: Frame,
+        corner: Sequence[Index],
+        top: Index,
+        taps: tuple[Vec | int, Vec | int],
+        checks_columns: bool = False,
     ) -> None:
         code, across, width = frame.code, self.across, self.choice.channels
         batch, y, x = corner
@@ -159,23 +206,30 @@ class WindowKernel(JitKernel):
                 return code.load(frame.address(self.packed, [position]), "float", width)
 
             neutral = code.constant(-math.inf if self.combine == "max" else 0, "float", width)
+
+            def read(line: Index, column: Index) -> Vec:
+                is_inside = self._is_inside(code, column) if checks_columns else None
+                column = Index(is_inside.select(column.value(code), 0)) if is_inside else column
+                place = Place((batch, line, column, channel), 3, width)
+                value = frame.value(self.source, place).repeat(width)
+                return is_inside.select(value, neutral) if is_inside else value
+
             initial = weight(Index(None, -1)) if self.packed else neutral
             with code.loop(*taps, 1, [initial] * self.choice.pixels) as loop:
                 line, sums = top + loop.index * self.down.dilation, loop.carried
                 for first in range(0, across.size, _TAPS_AT_ONCE):
                     # In the order of the input, so that each element is loaded once.
                     uses = sorted(
-                        (across.source(pixel, tap), pixel, tap)
+                        (pixel * across.stride + tap * across.dilation, pixel, tap)
                         for tap in range(first, min(first + _TAPS_AT_ONCE, across.size))
                         for pixel in range(self.choice.pixels)
                     )
                     with code.scope():
                         for offset, pixel, tap in uses:
-                            at = x * across.stride + offset
+                            at = x * across.stride + (offset - across.before)
                             if at.variable is None and not 0 <= at.constant < self.source.shape[2]:
                                 continue
-                            place = Place((batch, line, at, channel), 3, width)
-                            value = frame.value(self.source, place).repeat(width)
+                            value = read(line, at)
                             if self.combine == "weighted":
                                 factor = weight(loop.index * across.size + tap)
                                 sums[pixel] = value.fma(factor, sums[pixel])

@@ -11,7 +11,7 @@ directly. And a convolution stays direct if an error near zero would be magnifie
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import chain
@@ -92,6 +92,13 @@ class _Transform(JitKernel):
     def inputs(self) -> list[View]:
         return [self.source]
 
+    def change_views(self, change: Callable[[View], View]) -> None:
+        super().change_views(change)
+        self.source = change(self.source)
+
+    def open_axes(self, view: View) -> tuple[Collection[int], Collection[int]]:
+        return range(3), range(2)
+
     def parameters(self) -> Hashable:
         return self.scheme.size
 
@@ -163,6 +170,13 @@ class _FromTiles(_Transform):
 
     def inputs(self) -> list[View]:
         return [self.source, *filter(None, (self.image, self.filter))]
+
+    def change_views(self, change: Callable[[View], View]) -> None:
+        super().change_views(change)
+        self.image = self.image and change(self.image)
+
+    def open_axes(self, view: View) -> tuple[Collection[int], Collection[int]]:
+        return ((), ()) if view == self.filter else super().open_axes(view)
 
     def weight_bytes(self) -> int:
         return 0  # marked tiles are rare

@@ -16,10 +16,15 @@ def choose(kernel: JitKernel, target: Target) -> Any:
     return kernel.candidates(target)[0]
 
 
-def with_choices(items: Sequence[Item], target: Target) -> list[Item]:
+def with_choices(items: Sequence[Item], target: Target, *, is_open: bool = False) -> list[Item]:
+    """With `is_open`, kernels take their sizes at run time, and so serve the next size too."""
+
     def chosen(kernel: JitKernel) -> JitKernel:
         kernel.simplify(target)
-        kernel = kernel.apply(choose(kernel, target), target)
+        choice = kernel.steady_choice(target) if is_open else choose(kernel, target)
+        kernel = kernel.apply(choice, target)
+        if is_open:
+            kernel.open()
         for buffer, count in kernel.overreach().items():
             buffer.slack = max(buffer.slack, count)
         return kernel

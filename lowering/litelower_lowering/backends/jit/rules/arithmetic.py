@@ -32,7 +32,7 @@ from litelower_lowering.backends.jit.kernels.quantizer import (
 )
 from litelower_lowering.backends.jit.rules.base import activated, require, scale
 from litelower_lowering.backends.jit.rules.lowering import Lowering, buffer_for, zero_point
-from litelower_lowering.execution.weights import narrow_form, shelf_for
+from litelower_lowering.execution.weights import Shelf, narrow_form, shelf_for
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ops.common.contraction import Contraction, real_weights
 from litelower_lowering.ops.padding import Widths
@@ -82,6 +82,7 @@ class Summation:
         self._records: View | None = None  # of activations that are quantized on the fly
         self._limits: tuple[int, int] | None = None  # of their integers
         self._factor: Filter | None = None
+        self._shelf: Shelf | None = None
         self._narrow = None if in_floats else self._narrow_type(depth)
         if self._narrow:
             self._weights = narrow_form(self._weights)
@@ -146,12 +147,16 @@ class Summation:
             return BlockContraction
         target, channels = self._b.target, self._step.output.shape[-1]
         if self._data.type in ("int8", "uint8") and target.has_separate_add and not self._narrow:
-            values, point = self.values()
-            matrix, pixels = (
-                arrange(values()).reshape(channels, -1),
-                self._step.output.size // channels,
+            (values, point), pixels = (
+                self.values(),
+                min(self._step.output.size // channels, _FEW_ROWS),
             )
-            if quads := byte_contraction.best_quads(target, matrix, point, pixels):
+
+            def best_quads() -> int:
+                matrix = arrange(values()).reshape(channels, -1)
+                return byte_contraction.best_quads(target, matrix, point, pixels)
+
+            if quads := self.shelf().get(("quads", pixels), best_quads):
                 self.storage = "uint8"
                 return partial(byte_contraction.ByteContraction, quads=quads)
         return ContractionKernel
@@ -208,18 +213,30 @@ class Summation:
         is_late = self._data.type == "int16" or (self._data.type == "float32" and self._is_unscaled)
         return None if self._bias is None or is_late else self._bias.array.ravel()
 
+    def shelf(self) -> Shelf:
+        """For what is made from `values` and `initial`."""
+        if self._shelf is None:
+            bias, step = None if self.initial() is None else self._bias, self._step
+            how = (
+                step.name,
+                self._op.channel_axis(step),
+                self._is_unscaled,
+                self._narrow,
+                self.storage,
+            )
+            self._shelf = shelf_for(self._b.runtime, self._weights, bias).part(*how)
+        return self._shelf
+
     def filter(
         self, arrange: Callable[[Array], Array], channels: Array, part: Hashable = None
     ) -> Filter:
         """`arrange` makes [groups, channels, depth...]; `channels` numbers the first two axes."""
         step, (values, point), bias = self._step, self.values(), self.initial()
-        shelf = shelf_for(self._b.runtime, self._weights, None if bias is None else self._bias)
-        how = step.name, self._op.channel_axis(step), channels.shape, part, self._is_unscaled
         self._factor = Filter(
             lambda: arrange(values()),
             None if bias is None else bias[channels],
             point,
-            shelf.part(*how),
+            self.shelf().part(channels.shape, part),
             self._narrow
             if self._narrow != "int8" or self.storage in ("int16", "float32")
             else None,

@@ -17,6 +17,7 @@ from litelower_lowering.backends.jit.ir.views import (
     table,
     temporary,
 )
+from litelower_lowering.backends.jit.kernels.dot_window import DotWindow
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
 from litelower_lowering.backends.jit.kernels.window import WindowAxis, WindowKernel
 from litelower_lowering.backends.jit.rules.arithmetic import Summation, numbered
@@ -29,6 +30,8 @@ from litelower_lowering.backends.jit.rules.lowering import (
     zero_point,
 )
 from litelower_lowering.backends.jit.rules.reductions import as_lines, reduction_of
+from litelower_lowering.backends.jit.targets import Target
+from litelower_lowering.execution.weights import Shelf
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ops.common.fused_activation import Activation
 from litelower_lowering.ops.common.window import Window
@@ -38,6 +41,7 @@ from litelower_models.graph import Array, Shape
 
 _WIDEST_WINDOW = 64  # its taps are unrolled
 _WIDEST_SPAN = 256  # each tile that reaches over an edge has code of its own
+_WIDEST_DOT_WINDOW = 10
 _TRANSPOSED = (0, 2, 1, 3)
 _AVERAGE_AWAY = 1 + 2.0**-20  # an average is often a tie, which must go away from zero
 
@@ -96,6 +100,7 @@ def _slide(
     slides: Sequence[WindowAxis],
     combine: Literal["weighted", "sum", "max"],
     weights: Callable[[Sequence[int]], Array] | None = None,
+    shelf: Shelf | None = None,
 ) -> None:
     """`weights` takes the order of the image's axes."""
     if source.strides[-1] != 1 and source.shape[-1] > 1:
@@ -105,9 +110,17 @@ def _slide(
     result = result.with_views(lambda view: view.permute(axes))
     down, across = slides[axes[1] - 1], slides[axes[2] - 1]
     taps = partial(weights, axes) if weights else None
-    b.add(
-        WindowKernel(out.permute(axes), result, source.permute(axes), down, across, combine, taps)
-    )
+    is_dotted = any(node.op == "produced" and node.type == "int32" for node in result.nodes())
+    make = DotWindow if is_dotted else WindowKernel
+    shelf = shelf.part(axes, down[:3], across[:3]) if shelf else Shelf()
+    b.add(make(out.permute(axes), result, source.permute(axes), down, across, combine, taps, shelf))
+
+
+def _suits_dots(target: Target, step: Step, op: Conv) -> bool:
+    is_wide = step.output.shape[-1] == op.groups >= target.lanes
+    is_short = max(op.window.size) <= _WIDEST_DOT_WINDOW and max(op.window.span) <= _WIDEST_WINDOW
+    has_dots = bool(target.dot(target.byte_activations))
+    return step.input().type in ("int8", "uint8") and is_wide and is_short and has_dots
 
 
 def depthwise(step: Step, op: Conv) -> Emit:
@@ -129,17 +142,20 @@ def depthwise(step: Step, op: Conv) -> Emit:
         ):
             view, slides = b.view(data), own
         view = b.reshape(view.insert(4, channels // op.groups), (*view.shape[:3], channels))
+        if is_dotted := _suits_dots(b.target, step, op):
+            arithmetic.storage = b.target.byte_activations
+            view = b.stored_as(view, arithmetic.storage)
 
         def weights(axes: Sequence[int]) -> Array:
             (values, point), bias = arithmetic.values(), arithmetic.initial()
             taps = values().transpose(op.filter_axes).transpose(axes).reshape(channels, -1)
-            rows = np.zeros((1 + taps.shape[1], channels), np.float32)
+            rows = np.zeros((1 + taps.shape[1], channels), np.int64 if is_dotted else np.float32)
             rows[0], rows[1:] = 0 if bias is None else bias, taps.T
             rows[1:] -= point
             return rows
 
         result = arithmetic.finish(output.shape, numbered(channels))
-        _slide(b, b.fresh(output), result, view, slides, "weighted", weights)
+        _slide(b, b.fresh(output), result, view, slides, "weighted", weights, arithmetic.shelf())
 
     return emit
 

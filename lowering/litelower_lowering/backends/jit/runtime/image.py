@@ -7,7 +7,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from litelower_lowering.backends.jit.codegen.frame import Frame
 from litelower_lowering.backends.jit.codegen.ir import Function, Module
 from litelower_lowering.backends.jit.ir.views import Buffer
 from litelower_lowering.backends.jit.kernels.winograd import with_winograd
@@ -49,7 +48,7 @@ class Image:
         module = Module(32 * self.target.lanes)
         for name, kernel in {name: kernel for kernel, name in self.names.items()}.items():
             code = Function(module, name)
-            kernel.emit(Frame(code, self.target, kernel.views()))
+            kernel.write(code, self.target)
             code.finish()
         return module
 
