@@ -33,7 +33,7 @@ class Runtime:
     state: dict[Hashable, Array] = field(default_factory=dict)
     runner_for: Callable[[Graph], Runner] = _no_executor
     initialisers: Sequence[Graph] = ()  # those of the analysis, which run before the first call
-    weights: dict[str, Any] = field(default_factory=dict)  # packed ones; see execution/weights
+    shared: dict[str, Any] = field(default_factory=dict)  # by all sizes: packed weights, and code
     _resets: dict[Hashable, int] = field(default_factory=dict)
 
     def variable_tensor(self, value: Value) -> Array:

@@ -19,7 +19,7 @@ from litelower_lowering.backends.jit import targets
 from litelower_lowering.backends.jit.ir.views import Buffer
 from litelower_lowering.backends.jit.passes import schedule
 from litelower_lowering.backends.jit.passes.table import MAILBOXES
-from litelower_lowering.backends.jit.runtime import compiler, native, program
+from litelower_lowering.backends.jit.runtime import compiler, libraries, native, program
 from litelower_lowering.execution.programs import BufferedRunner
 
 binding.initialize_all_targets()  # the product loads only the host's
@@ -64,8 +64,8 @@ def image_for(target):
     """Collect what loads would compile for a target. They compile nothing, and cannot be called."""
     images = []
 
-    def record(lowered, target, threads):
-        images.append(program.Image(lowered, target, threads))
+    def record(lowered, target, runtime):
+        images.append(program.Image(lowered, target, runtime.threads))
         return mock.Mock()
 
     with (
@@ -83,6 +83,11 @@ def eager_threads(cores=4):
         mock.patch.object(program, "usable_cores", lambda: cores),
     ):
         yield
+
+
+def open_sizes():
+    """Give the first size the kernels that later ones get."""
+    return mock.patch.object(libraries, "_EXACT_SIZES", 0)
 
 
 @contextmanager
@@ -154,8 +159,10 @@ def _arm_support():
 class EmulatedProgram:
     """Stands in for JitProgram: links the kernels into an executable, and runs that under qemu."""
 
-    def __init__(self, lowered, target, threads):
-        self.image = program.Image(lowered, target, threads)
+    def __init__(self, lowered, target, runtime):
+        self.image = program.Image(
+            lowered, target, runtime.threads, is_open=not libraries._EXACT_SIZES
+        )
         self.folder = tempfile.TemporaryDirectory()
         self.executable = Path(self.folder.name, "model")
         codes = [*_arm_support(), compiler.object_code(self.image.module(), target, ARM_TRIPLE)]

@@ -94,7 +94,7 @@ class WeightStore:
 
 
 def shelf_for(runtime: Runtime, *constants: Value | None) -> Shelf:
-    root: Shelf = runtime.weights.get("packed") or runtime.weights.setdefault("packed", Shelf())
+    root: Shelf = runtime.shared.get("packed") or runtime.shared.setdefault("packed", Shelf())
     try:
         return root.part(*map(root.store.identity, constants))
     except LookupError:

@@ -68,7 +68,7 @@ class JitBackend(Backend):
         lowered = Lowering(self.target, runtime).run(
             partition.steps, partition.recipes, partition.inputs, partition.outputs
         )
-        return JitProgram(lowered, self.target, runtime.threads)
+        return JitProgram(lowered, self.target, runtime)
 
     def profile(
         self, partition: Partition[Emit], program: JitProgram, inputs: Sequence[Array], runs: int

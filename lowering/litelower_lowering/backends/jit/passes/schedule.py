@@ -173,14 +173,14 @@ class Schedule:
         self._words += [(function, 0), 8 * (2 + len(arguments)), *arguments]
 
 
-def name_kernels(items: Sequence[Item]) -> tuple[dict[JitKernel, str], list[Hashable]]:
+def name_kernels(items: Sequence[Item]) -> tuple[dict[JitKernel, str], dict[str, Hashable]]:
     """A function name for each kernel, and the signature of each distinct function."""
     numbers: dict[Hashable, int] = {}
     names = {
         kernel: f"kernel{numbers.setdefault(kernel.signature(), len(numbers))}"
         for kernel in kernels_in(items)
     }
-    return names, list(numbers)
+    return names, {f"kernel{number}": signature for signature, number in numbers.items()}
 
 
 def _parts(start: int, stop: int, count: int) -> list[tuple[int, int]]:

@@ -52,7 +52,8 @@ _MOST_ROUNDED_TERMS = 256
 def require_finishable(step: Step, op: Contraction) -> None:
     require(op.activation.name.startswith(("NONE", "RELU")), "it fuses only activations that clamp")
     bias = op.operands(step)[2]
-    require(bias is None or bias.is_constant, "it takes a constant bias")
+    is_plain = bias is not None and bias.type == "float32" and op.data_position == 0
+    require(bias is None or bias.is_constant or is_plain, "it takes a constant bias here")
     if step.input(op.data_position).type == "int16" and step.name != "BATCH_MATMUL":
         sizes = list(step.input(1).shape)
         del sizes[op.channel_axis(step)]
@@ -76,6 +77,7 @@ class Summation:
         uses: int,
         *,
         in_floats: bool = False,
+        has_late_bias: bool = False,
     ) -> None:
         self._b, self._step, self._op = b, step, op
         self._data, self._weights, self._bias = op.operands(step)
@@ -83,6 +85,7 @@ class Summation:
         self._limits: tuple[int, int] | None = None  # of their integers
         self._factor: Filter | None = None
         self._shelf: Shelf | None = None
+        self._has_late_bias = has_late_bias or not (self._bias is None or self._bias.is_constant)
         self._narrow = None if in_floats else self._narrow_type(depth)
         if self._narrow:
             self._weights = narrow_form(self._weights)
@@ -211,6 +214,7 @@ class Summation:
     def initial(self) -> Array | None:
         """The bias, where the sums can start from it."""
         is_late = self._data.type == "int16" or (self._data.type == "float32" and self._is_unscaled)
+        is_late = is_late or self._has_late_bias
         return None if self._bias is None or is_late else self._bias.array.ravel()
 
     def shelf(self) -> Shelf:
@@ -287,14 +291,18 @@ class Summation:
         """From sums to outputs. `channels` numbers the last axes of `shape`."""
 
         def by_channel(numbers: Array) -> Expr:
-            if numbers.min() == numbers.max():
+            if (numbers == numbers.flat[0]).all():
                 return constant(numbers.flat[0])
             return load(table(numbers.astype(np.float32).ravel()[channels]).broadcast(shape))
 
         step, weights = self._step, self._weights
         is_float = "float" in self.storage or self._block_scales is not None
         result = produced("float32" if is_float else "int32").cast("float32")
-        late_bias = self._bias.array if self._bias and self.initial() is None else None
+        bias, late_bias = self._bias, None
+        if bias and not bias.is_constant:
+            late_bias = load(self._b.reshape(self._b.view(bias), channels.shape).broadcast(shape))
+        elif bias and self.initial() is None:
+            late_bias = by_channel(bias.array)
         if self._op.arithmetic == "quantized":
             assert weights.quant is not None
             factors = (
@@ -302,9 +310,9 @@ class Summation:
                 * weights.quant.scales
                 / np.float32(scale(step.output))
             )
-            result = result if late_bias is None else result + by_channel(late_bias)
-            result *= by_channel(factors)
-        elif self._is_unscaled:
+            result = (result + late_bias if late_bias else result) * by_channel(factors)
+            return activated(result, self._op.activation, step.output)
+        if self._is_unscaled:
             assert weights.quant is not None
             if self._records and (factor := self._factor):
                 size = channels.size
@@ -315,8 +323,9 @@ class Summation:
                 ) * step_size
             if self._block_scales is None:
                 result *= by_channel(weights.quant.scales)
-            result = result if late_bias is None else result + by_channel(late_bias)
-        return activated(result, self._op.activation, step.output)
+        return activated(
+            result + late_bias if late_bias else result, self._op.activation, step.output
+        )
 
 
 def numbered(*shape: int) -> Array:

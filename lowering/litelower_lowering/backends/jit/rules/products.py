@@ -8,8 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from litelower_lowering.backends.jit.ir.expressions import load
 from litelower_lowering.backends.jit.ir.views import View
 from litelower_lowering.backends.jit.kernels.contraction import ContractionKernel
+from litelower_lowering.backends.jit.kernels.reduction import Reduction
 from litelower_lowering.backends.jit.rules.arithmetic import (
     Summation,
     numbered,
@@ -25,6 +27,7 @@ from litelower_lowering.ops.dense import BatchMatmul, FullyConnected
 from litelower_lowering.ops.padding import Widths
 from litelower_models.graph import Array, Shape
 
+_MOST_UNTRANSPOSED_ROWS = 4  # with more, it pays to transpose weights that come at run time
 _MOST_PHASES = 64
 _MOST_PADDING = 64  # times the size of the input and the output
 
@@ -32,7 +35,7 @@ _MOST_PADDING = 64  # times the size of the input and the output
 @rule(FullyConnected, BatchMatmul)
 def _matrix_product(step: Step, op: FullyConnected | BatchMatmul) -> Emit:
     require_finishable(step, op)
-    data, weights, bias = op.operands(step)
+    data, weights, _ = op.operands(step)
     output, channels = step.output, step.output.shape[-1]
     is_transposed = isinstance(op, FullyConnected) or op.transpose_second
     depth = weights.shape[-1 if is_transposed else -2]
@@ -40,7 +43,6 @@ def _matrix_product(step: Step, op: FullyConnected | BatchMatmul) -> Emit:
     if not is_filter:
         require(op.arithmetic in ("float", "quantized"), "it takes these weights as a constant")
         require(weights.type == data.type, "it multiplies two tensors of one type")
-        require(bias is None, "it takes a bias only beside constant weights")
 
     def rows(b: Lowering) -> View:
         view = b.view(data)
@@ -78,19 +80,31 @@ def _matrix_product(step: Step, op: FullyConnected | BatchMatmul) -> Emit:
         arithmetic.add(kernel(out, arithmetic.finish(out.shape, numbers), source, factor))
 
     def by_tensor(b: Lowering) -> None:
-        arithmetic = Summation(b, step, op, depth, channels, in_floats=True)
+        arithmetic = Summation(b, step, op, depth, channels, in_floats=True, has_late_bias=True)
         source, factor = rows(b), b.view(weights)
-        factor = b.stored_as(_swapped(factor) if is_transposed else factor, "float32")
-        if source.buffer.limits:  # floats can be read at any stride
-            source = arithmetic.source(source)
+        factor = _swapped(factor) if is_transposed else factor
         pixels = (*np.broadcast_shapes(source.shape[:-2], factor.shape[:-2]), source.shape[-2])
-        source = source.broadcast((*pixels, depth)).insert(len(pixels))
-        factor = factor.broadcast((*pixels[:-1], depth, channels))
-        factor = factor.insert(len(pixels) - 1, pixels[-1]).insert(len(pixels))
         out = b.fresh(output, (*pixels, 1, channels))
-        arithmetic.add(
-            ContractionKernel(out, arithmetic.finish(out.shape, numbered(channels)), source, factor)
-        )
+        result = arithmetic.finish(out.shape, numbered(channels))
+
+        def spread(source: View, factor: View) -> tuple[View, View]:
+            factor = factor.broadcast((*pixels[:-1], depth, channels))
+            return (
+                source.broadcast((*pixels, depth)).insert(len(pixels)),
+                factor.insert(len(pixels) - 1, pixels[-1]).insert(len(pixels)),
+            )
+
+        is_along_depth = source.strides[-1] == factor.strides[-2] == 1 and depth >= b.target.lanes
+        is_dense = isinstance(op, FullyConnected) and op.arithmetic == "float"
+        if is_dense and is_along_depth and math.prod(pixels) <= _MOST_UNTRANSPOSED_ROWS:
+            source, factor = spread(source, factor)
+            products = load(source.insert(len(pixels) + 1, channels)) * load(_swapped(factor))
+            b.add(Reduction(out, result, products, len(out.shape), "add"))
+            return
+        if source.buffer.limits or source.buffer.storage != "float32":  # floats may have any stride
+            source = arithmetic.source(source)
+        source, factor = spread(source, b.stored_as(factor, "float32"))
+        arithmetic.add(ContractionKernel(out, result, source, factor))
 
     return by_filter if is_filter else by_tensor
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
 from litelower_lowering.backends.jit.codegen.ir import Function, Module
 from litelower_lowering.backends.jit.ir.views import Buffer
+from litelower_lowering.backends.jit.kernels.sequence import Item
 from litelower_lowering.backends.jit.kernels.winograd import with_winograd
 from litelower_lowering.backends.jit.passes.arena import plan_arena
 from litelower_lowering.backends.jit.passes.attention import with_attention
@@ -28,14 +30,23 @@ class Image:
 
     verifier: ClassVar[type[Verifier] | None] = None  # tests set it
 
-    def __init__(self, lowered: Lowered, target: Target, threads: int) -> None:
+    def __init__(
+        self, lowered: Lowered, target: Target, threads: int, *, is_open: bool = False
+    ) -> None:
+        """With `is_open`, its kernels take their sizes at run time."""
         self.lowered, self.target, self.threads = lowered, target, threads
         self.items = with_updates_in_place(without_dead(lowered.items))
         verifier = self.verifier(self.items) if self.verifier else None
-        for rewrite in (with_attention, fuse, with_winograd, with_choices):
+        passes: dict[str, Callable[[Sequence[Item], Target], list[Item]]] = {
+            "attention": with_attention,
+            "fusion": fuse,
+            "Winograd": with_winograd,
+            "choices": partial(with_choices, is_open=is_open),
+        }
+        for name, rewrite in passes.items():
             self.items = rewrite(self.items, target)
             if verifier:
-                verifier.check_items(self.items, rewrite.__name__)
+                verifier.check_items(self.items, name)
         self.names, self.signatures = name_kernels(self.items)
         self.schedule = Schedule(self.items, self.names, target, threads)
         if verifier:
@@ -44,11 +55,12 @@ class Image:
         self.shareable = shareable_ports(self.items)
         self._contents: dict[Buffer, Array] = {}
 
-    def module(self) -> Module:
-        module = Module(32 * self.target.lanes)
-        for name, kernel in {name: kernel for kernel, name in self.names.items()}.items():
+    def module(self, names: Iterable[str] | None = None) -> Module:
+        """The code of some kernels, or of all."""
+        module, kernels = Module(32 * self.target.lanes), {n: k for k, n in self.names.items()}
+        for name in kernels if names is None else names:
             code = Function(module, name)
-            kernel.write(code, self.target)
+            kernels[name].write(code, self.target)
             code.finish()
         return module
 

@@ -26,10 +26,12 @@ from litelower_lowering.backends.jit.rules.lowering import NO_FAULT, Lowered
 from litelower_lowering.backends.jit.runtime import native
 from litelower_lowering.backends.jit.runtime.compiler import Library
 from litelower_lowering.backends.jit.runtime.image import Image, link
+from litelower_lowering.backends.jit.runtime.libraries import Libraries
 from litelower_lowering.backends.jit.runtime.ports import JitRunner
 from litelower_lowering.backends.jit.runtime.workers import Workers, usable_cores
 from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.execution.programs import BufferedRunner
+from litelower_lowering.runtime import Runtime
 from litelower_models.graph import Array
 
 _ENTRY_POINT = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
@@ -39,9 +41,13 @@ _PROCEDURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 class JitProgram:
     own_bytes = 0  # its packed weights are the model's, and its code is small beside them
 
-    def __init__(self, lowered: Lowered, target: Target, threads: int) -> None:
-        self.image = Image(lowered, target, min(threads, usable_cores()))
-        self._library = Library(target, tuple(self.image.signatures), self.image.module)
+    def __init__(self, lowered: Lowered, target: Target, runtime: Runtime) -> None:
+        libraries: Libraries = runtime.shared.setdefault("code", Libraries())
+        is_open = libraries.is_resized_often(
+            tuple((v.subgraph, v.index) for v, _ in lowered.outputs)
+        )
+        self.image = Image(lowered, target, min(runtime.threads, usable_cores()), is_open=is_open)
+        self._kernels = libraries.load(self.image)
         self._support, self._workers = _shared(target)
         self._run = _ENTRY_POINT(self._support.address(RUN))
         self._run_through = _PROCEDURE(self._support.address(RUN))
@@ -88,7 +94,8 @@ class JitProgram:
                 return memory[symbol].ctypes.data
             if symbol == MAILBOXES:
                 return self._workers.mailboxes.ctypes.data
-            return (self._support if symbol in FUNCTIONS else self._library).address(str(symbol))
+            name = str(symbol)
+            return self._support.address(name) if name in FUNCTIONS else self._kernels[name].address
 
         return memory, link(schedule, address_of)
 
