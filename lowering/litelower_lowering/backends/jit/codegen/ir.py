@@ -423,6 +423,10 @@ class Function:
     @contextmanager
     def when(self, condition: Vec, otherwise: Sequence[Vec] = ()) -> Iterator[list[Vec]]:
         """Replace the list's values. Afterwards it has those, or `otherwise` if none ran."""
+        if condition.name == "true":
+            with self.scope():
+                yield list(otherwise)
+            return
         before, body, after = self._block, self._label(), self._label()
         self._lines.append(f"br {condition}, label %{body}, label %{after}")
         self._enter(body, falls=False)

@@ -140,7 +140,7 @@ class Elementwise(JitKernel):
         squares = {
             view: square(view)
             for view in self.expr.views()
-            if view.strides[crossing] == 1 and abs(view.strides[last]) > 1
+            if view.strides[crossing] == 1 and view.strides[last] not in (-1, 0, 1)
         }
         for i in range(side):
             frame.preloaded = {view: rows[i] for view, rows in squares.items()}

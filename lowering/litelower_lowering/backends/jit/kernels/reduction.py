@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
 
 from litelower_lowering.backends.jit.codegen import elementary
 from litelower_lowering.backends.jit.codegen.frame import ELEMENTS, Frame, Place
-from litelower_lowering.backends.jit.codegen.ir import Index, Vec
-from litelower_lowering.backends.jit.ir.expressions import Expr
-from litelower_lowering.backends.jit.ir.views import View
+from litelower_lowering.backends.jit.codegen.ir import Index, Vec, is_open
+from litelower_lowering.backends.jit.ir.expressions import Expr, load
+from litelower_lowering.backends.jit.ir.views import View, table
 from litelower_lowering.backends.jit.kernels.base import JitKernel, floor_power_of_two
 from litelower_lowering.backends.jit.targets import Target
 from litelower_models.graph import Shape
@@ -40,6 +42,7 @@ class AxisKernel(JitKernel):
     operand: Expr
     kept: int
     choice: Lanes = field(init=False, repr=False)
+    line_fits_stack: bool = field(default=False, init=False)
 
     @property
     def tiles(self) -> Shape:
@@ -60,7 +63,21 @@ class AxisKernel(JitKernel):
         return self.operand.views()[0].size * len(self.operand.nodes())
 
     def parameters(self) -> Hashable:
-        return self.kept
+        return self.kept, self.line_fits_stack
+
+    def apply(self, choice: Lanes, target: Target) -> Self:
+        kernel = super().apply(choice, target)
+        kernel.line_fits_stack = 4 * kernel._stashed_floats() <= _LARGEST_STACK_BYTES
+        return kernel
+
+    def open_axes(self, view: View) -> tuple[Collection[int], Collection[int]]:
+        return range(len(view.shape)), range(len(view.shape))
+
+    def _stashed_floats(self) -> int:
+        width, length = self.choice.width, self.line[-1]
+        if is_open(length):
+            return _LARGEST_STACK_BYTES // 4 + width
+        return width * (-(-length // width) if self.choice.is_along else length)
 
     def simplify(self, target: Target) -> None:
         main = self._largest()
@@ -106,7 +123,7 @@ class AxisKernel(JitKernel):
                 carried = loops[-1].carried
             at = [*corner, *(loop.index for loop in loops)]
             whole = length // step
-            if whole <= 3:
+            if not is_open(whole) and whole <= 3:
                 for number in range(whole):
                     place = Place([*at, Index(None, number * step)], axis, width)
                     carried = visit(carried, place, Index(None, number), None)
@@ -116,9 +133,15 @@ class AxisKernel(JitKernel):
                     inner.carried = visit(inner.carried, place, inner.index, None)
                 carried = inner.carried
             if rest := length % step:
-                is_new = code.constants([lane >= width - rest for lane in range(width)], "i1")
+                lanes = code.constants(range(width), "i32")
+                is_new = lanes.compare("sge", code.i64(width - rest).resize("i32").repeat(width))
                 place = Place([*at, Index(None, length - width)], axis, width)
-                carried = visit(carried, place, Index(None, whole), is_new)
+                is_left = (
+                    code.i64(rest).compare("ne", 0) if is_open(rest) else code.constant(True, "i1")
+                )
+                with code.when(is_left, carried) as result:
+                    result[:] = visit(list(carried), place, Index(None, whole), is_new)
+                carried = result
             for loop in loops:
                 loop.carried = carried
         return carried
@@ -128,9 +151,8 @@ class AxisKernel(JitKernel):
     ) -> tuple[Callable[[Index, Vec], Vec], Callable[[Index, Callable[[], Vec]], Vec]]:
         """Keep a line's vectors on the stack, and get them back. A long line is computed again."""
         code, width = frame.code, self.choice.width
-        floats = width * (-(-self.line[-1] // width) if self.choice.is_along else self.line[-1])
         stack = (
-            code.reserve(4 * floats) if is_needed and 4 * floats <= _LARGEST_STACK_BYTES else None
+            code.reserve(4 * self._stashed_floats()) if is_needed and self.line_fits_stack else None
         )
 
         def keep(number: Index, value: Vec) -> Vec:
@@ -165,10 +187,25 @@ class Reduction(AxisKernel):
     finds_position: bool = False
     most_terms: int = _MOST_FLOAT_TERMS  # that one float32 may add up; longer sums are in float64
 
-    @property
-    def is_long_sum(self) -> bool:
-        terms = math.prod(self.line) // (self.choice.width if self.choice.is_along else 1)
-        return (self.combine, self.operand.type) == ("add", "float32") and terms > self.most_terms
+    is_long_sum: bool = field(default=False, init=False)
+
+    def apply(self, choice: Lanes, target: Target) -> Self:
+        kernel = super().apply(choice, target)
+        terms = math.prod(self.line) // (choice.width if choice.is_along else 1)
+        is_float_sum = (self.combine, self.operand.type) == ("add", "float32")
+        kernel.is_long_sum = is_float_sum and terms > self.most_terms
+        return kernel
+
+    def open(self) -> None:
+        """What a mean divides by depends on the size too."""
+
+        def loaded(node: Expr) -> Expr:
+            if (node.op, node.type) != ("constant", "float32"):
+                return node
+            return load(table(np.array(node.detail, np.float32)).broadcast(self.out.shape))
+
+        self.expr = self.expr.rewrite(loaded)
+        super().open()
 
     def parameters(self) -> Hashable:
         return super().parameters(), self.combine, self.finds_position, self.is_long_sum
