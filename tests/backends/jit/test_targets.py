@@ -43,3 +43,11 @@ def test_integers_are_divided_by_a_constant(op):
     oracle.assert_runs_on(b.build(), "jit")
     ((actual,),) = oracle.run_litelower(b.build(), calls, ["jit"])
     oracle.assert_matches(actual, oracle.run_litert(b.build(), calls)[0][0])
+
+
+@pytest.mark.parametrize("op", OPERATORS)
+def test_nodes_match_litert_with_their_sizes_given_at_run_time(op):
+    pending = (case for seed in range(200, 260) for case in cases(op, seed))
+    with jit.open_sizes(), jit.guard_pages("end"):
+        for _ in range(4):
+            assert any(check(op, "jit", case, case.results()) for case in pending)

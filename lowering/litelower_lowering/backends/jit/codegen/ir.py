@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TypeGuard, cast
+from typing import cast
 
 BYTES = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "float": 4, "double": 8, "ptr": 8}
 BYTES |= {"half": 2, "bfloat": 2}
@@ -263,7 +263,7 @@ class Size:
         return not self > other
 
 
-def is_open(number: object) -> TypeGuard[Size]:
+def is_open(number: int) -> bool:
     return isinstance(number, Size)
 
 
@@ -295,7 +295,7 @@ class Index:
             return self, Index()
         if self.variable is None and not is_open(divisor):
             return Index(None, self.constant // divisor), Index(None, self.constant % divisor)
-        code = divisor.value.code if is_open(divisor) else cast(Vec, self.variable).code
+        code = divisor.value.code if isinstance(divisor, Size) else cast(Vec, self.variable).code
         value, by = self.value(code), code.i64(divisor)
         if is_open(divisor):  # some processors divide 32 bits several times as quickly
             value, by = value.resize("i32"), by.resize("i32")
@@ -303,7 +303,7 @@ class Index:
         return quotient, self + quotient * -divisor
 
     def at_most(self, high: int) -> Index:
-        codes = (each.value.code for each in (high, self.constant) if is_open(each))
+        codes = (each.value.code for each in (high, self.constant) if isinstance(each, Size))
         code = self.variable.code if self.variable else next(codes, None)
         if code is None:
             return Index(None, min(self.constant, high))
@@ -339,7 +339,7 @@ class Function:
     def i64(self, number: Vec | int) -> Vec:
         if isinstance(number, Vec):
             return number
-        return number.value if is_open(number) else self.constant(number, "i64")
+        return number.value if isinstance(number, Size) else self.constant(number, "i64")
 
     def constants(self, numbers: Sequence[float], element: str) -> Vec:
         if len(numbers) == 1:

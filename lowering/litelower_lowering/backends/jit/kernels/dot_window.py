@@ -158,7 +158,8 @@ class DotWindow(WindowKernel):
         assert self.weights is not None
         buffer, down, (bias, *taps) = self.source.buffer, self.down, self.weights()
         left = np.array(taps).reshape(down.size, self.across.size, -1)
-        bias, parts, size = bias - buffer.zero * left.sum(axis=(0, 1)), [], 4 // buffer.item_bytes
+        bias, size = bias - buffer.zero * left.sum(axis=(0, 1)), 4 // buffer.item_bytes
+        parts: list[Array] = []
         while not parts or left.any():
             parts.append(left.clip(-_LARGEST_BYTE - 1, _LARGEST_BYTE) if size == 4 else left)
             left = left - parts[-1]

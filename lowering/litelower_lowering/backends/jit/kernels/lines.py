@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from litelower_lowering.backends.jit.codegen.frame import ELEMENTS, Frame, Place
-from litelower_lowering.backends.jit.codegen.ir import Index, Vec
+from litelower_lowering.backends.jit.codegen.ir import Index, Vec, is_open
 from litelower_lowering.backends.jit.codegen.lanes import gather
 from litelower_lowering.backends.jit.ir.views import View
 from litelower_lowering.backends.jit.kernels.base import floor_power_of_two
@@ -93,7 +93,8 @@ class TabledSoftmax(AxisKernel):
             corner = self.corner(row)
             (peaks,) = self.sweep(frame, corner, [self.neutral(frame, "max", "float")], find_peak)
             peak = self.collapse(peaks, "max").repeat(width)
-            zero = self.neutral(frame, "add", "i32" if self.line[-1] <= 2**16 else "i64")
+            is_short = not is_open(self.line[-1]) and self.line[-1] <= 2**16
+            zero = self.neutral(frame, "add", "i32" if is_short else "i64")
             (sums,) = self.sweep(frame, corner, [zero], add_up)
             total = self.collapse(sums, "add").at_most(2**31 - 1).resize("i32")
             zeros = total.intrinsic("ctlz", code.constant(0, "i1"))
