@@ -22,8 +22,8 @@ _COLOURS = {
     "invalid": "#dc2626",
     "folded": "#9ca3af",
     "tensor": "#475569",
-    **dict.fromkeys(("refused", "missing", "too-new"), "#dc2626"),
-    **dict.fromkeys(("stranded", "cpu"), "#d97706"),
+    **dict.fromkeys(("refused", "fails"), "#dc2626"),
+    "stranded": "#d97706",
     "wrong": "#db2777",
 }
 _SPARE_COLOURS = ("#0891b2", "#65a30d", "#92400e", "#4f46e5")
@@ -33,7 +33,7 @@ _LONGEST_ROUTED_LINK = 40
 
 @dataclass(frozen=True)
 class NodeVerdict:
-    kind: str  # one word, which picks the colour: "refused", "stranded", "wrong", "too-new"...
+    kind: str  # one word, which picks the colour: "refused", "stranded", "fails", "wrong"
     reason: str = ""
     fix: str = ""
 

@@ -15,8 +15,8 @@ from litelower.render.layout import lay_out
 from litelower_models.diagnostics import Diagnostic, printable, readable
 
 # The page opens at the first node of the first of these kinds that it has.
-_GRAVEST_FIRST = ("invalid", "missing", "too-new", "wrong", "refused", "host", "dynamic", "cpu")
-_PLACELESS = (*_GRAVEST_FIRST[:5], "dynamic", "folded", "stranded")
+_GRAVEST_FIRST = ("invalid", "fails", "wrong", "refused", "host", "dynamic")
+_PLACELESS = ("invalid", "dynamic", "folded")
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def to_html(
     return templates.get_template("page.html").render(
         title=title,
         target=target,
-        summary=_summary(report, kinds),
+        summary=_summary(report, kinds, target),
         verdict=target.summary if target else words.verdict(report),
         gravity=("passed" if passes else "warning") if target else words.gravity(report),
         interfaces=list(overview.interfaces(report)),
@@ -86,15 +86,16 @@ def to_html(
     )
 
 
-def _summary(report: Report, kinds: Counter[str]) -> str:
+def _summary(report: Report, kinds: Counter[str], target: TargetView | None) -> str:
     """The same counts as on the chips."""
-    shares = [
-        f"{count:,} {'on ' * (kind not in _PLACELESS)}{kind}" for kind, count in kinds.items()
-    ]
+
+    def share(kind: str, count: int) -> str:
+        is_place = kind == target.default if target else kind not in _PLACELESS
+        return f"{count:,} {'on ' * is_place}{'failing' if kind == 'fails' else kind}"
+
+    shares = ", ".join(share(*entry) for entry in kinds.items())
     within = f" in {len(report.subgraphs)} subgraphs" * (len(report.subgraphs) > 1)
-    return f"{words.counted(len(report.nodes), 'node')}{within}{': ' * bool(shares)}" + ", ".join(
-        shares
-    )
+    return f"{words.counted(len(report.nodes), 'node')}{within}{': ' * bool(shares)}{shares}"
 
 
 def _notices(report: Report, boxes: Sequence[Box], target: TargetView | None) -> list[_Notice]:
