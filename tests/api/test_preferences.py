@@ -22,13 +22,14 @@ def places(model, **settings):
 
 def test_a_small_leftover_goes_to_the_host_with_a_note():
     b = litelower.Builder()
-    b.node("CUMSUM", [b.input([5]), b.constant(0)], [b.output([5])], "CumsumOptions")
+    b.node("CUMSUM", [b.input([5]), b.input([], "int32")], [b.output([5])], "CumsumOptions")
     (node,) = litelower.inspect(b.build()).nodes
     assert node.status == "unsupported"
     assert "faster-elsewhere" in (finding.code for finding in node.diagnostics)
     assert places(b.build(), fallback=False) == ["numpy"]
     assert places(b.build(), backends=["jit", "xnnpack", "numpy"]) == ["numpy"]
-    assert litelower.load(b.build())(np.ones(5, np.float32))[0].tolist() == [1, 2, 3, 4, 5]
+    (sums,) = litelower.load(b.build())(np.ones(5, np.float32), np.int32(0))
+    assert sums.tolist() == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize(("channels", "middle"), [(2, "xnnpack"), (128, "jit")])
