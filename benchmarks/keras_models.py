@@ -1,6 +1,6 @@
 """Convert Keras networks with random weights, as models that no kernel was tuned to.
 
-    python benchmarks/keras_models.py FOLDER
+    python benchmarks/keras_models.py FOLDER [int8]
     python benchmarks/suite.py FOLDER/int8 FOLDER/float
 
 It needs the `convert` extra.
@@ -26,6 +26,11 @@ def encoder(tokens=128, width=256, heads=4, depth=4):
 
 def image_model(make, height, width):
     model = make(weights=None, input_shape=(height, width, 3))
+    # Trained filters have a few large weights among many small ones. Initialisers are uniform.
+    random = np.random.default_rng(0)
+    for weights in model.weights:
+        if len(weights.shape) > 1:
+            weights.assign(random.laplace(0, np.std(weights.numpy()) / 2**0.5, weights.shape))
     # One training step's statistics keep random weights from shrinking every layer to nothing.
     for layer in model.layers:
         if isinstance(layer, layers.BatchNormalization):
@@ -65,6 +70,8 @@ def convert(model, batch, is_int8):
 
 if __name__ == "__main__":
     for name, (make, batch) in MODELS.items():
+        if not name.startswith(tuple(sys.argv[2:]) or ""):
+            continue
         keras.utils.set_random_seed(0)
         path = Path(sys.argv[1], f"{name}.tflite")
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -52,6 +52,8 @@ class Costs:
     direct_convolution_share: float = 0.9  # of its estimate, as its longer sums run better
     # How much quicker than vpmaddwd a step of vpmaddubsw is, with one quad and with two.
     byte_step_gains: tuple[float, float] = (1.19, 1.42)
+    sparse_products: float = 2  # of a dense layer that one of a sparse layer costs as much as
+    transposed_products: float = 12  # and that transposing a vector does
     least_thread_cycles: float = 6000  # of work, for handing it to a thread to pay
 
 

@@ -303,7 +303,8 @@ class Index:
         return quotient, self + quotient * -divisor
 
     def at_most(self, high: int) -> Index:
-        codes = (each.value.code for each in (high, self.constant) if isinstance(each, Size))
+        numbers: tuple[object, ...] = high, self.constant
+        codes = (each.value.code for each in numbers if isinstance(each, Size))
         code = self.variable.code if self.variable else next(codes, None)
         if code is None:
             return Index(None, min(self.constant, high))

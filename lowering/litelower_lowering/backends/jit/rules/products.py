@@ -19,6 +19,7 @@ from litelower_lowering.backends.jit.rules.arithmetic import (
 )
 from litelower_lowering.backends.jit.rules.base import require, rule
 from litelower_lowering.backends.jit.rules.lowering import Emit, Lowering
+from litelower_lowering.backends.jit.rules.sparse import add_if_sparse
 from litelower_lowering.backends.jit.rules.windows import depthwise, is_depthwise
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
@@ -52,6 +53,8 @@ def _matrix_product(step: Step, op: FullyConnected | BatchMatmul) -> Emit:
 
     def by_filter(b: Lowering) -> None:
         """Each matrix of a batch of weights is a group."""
+        if isinstance(op, FullyConnected) and add_if_sparse(b, step, op):
+            return
         arithmetic, view = Summation(b, step, op, depth, channels), rows(b)
         numbers = np.tile(numbered(channels), (weights.size // (depth * channels), 1))
 
@@ -172,12 +175,15 @@ def _convolution(step: Step, op: Conv) -> Emit:
         "its padding is far larger than its input",
     )
     channels = numbered(groups, output.shape[-1] // groups)
+    is_pointwise = max(*window.size, *window.strides, groups) == 1 and op.filter_axes[0] == 0
 
     def arrange(values: Array) -> Array:
         ordered = values.transpose(op.filter_axes)
         return ordered.reshape(*channels.shape, *ordered.shape[1:])
 
     def emit(b: Lowering) -> None:
+        if is_pointwise and add_if_sparse(b, step, op):
+            return
         depth = weights.size // channels.size
         # In floats, Winograd's method saves more than 16-bit activations would.
         stays_float = _suits_winograd(op) and b.target.byte_activations == "int16"
