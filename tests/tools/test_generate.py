@@ -12,6 +12,8 @@ import litelower
 from litelower.tools.generate.sampling import Sampler
 from litelower.tools.generate.streaming import TextStream
 from litelower.tools.generate.tokenizer import HuggingFaceCodec, SentencePieceCodec
+from litelower_models.format.reader import read_model
+from litelower_models.format.writer import write_model
 from support import bundles
 from support.cli import litelower as command
 from support.transformers import Decoder, Encoder
@@ -100,6 +102,21 @@ def test_each_kind_of_export_gives_litert_s_tokens(folder, changes):
     "".join(reply)
     assert reply.prompt_tokens == CHAT
     assert reply.tokens == greedy(decoder, tuple(CHAT), 12) and len(set(reply.tokens)) > 3
+
+
+def test_open_sizes_are_set_from_the_bundle(folder):
+    parsed = read_model(replace(SMALL, prefills=(64,)).build())
+    open_sizes = {"tokens": (1, -1), "input_pos": (-1,), "mask": (1, 1, -1, -1)}
+    for name, index in parsed.signatures[0].inputs.items():
+        tensor = parsed.subgraphs[0].tensors[index]
+        if sizes := open_sizes.get(name):
+            tensor.shape_signature, tensor.shape = sizes, tuple(map(abs, sizes))
+    models, path = {"prefill_decode": write_model(parsed)}, folder / "open.litertlm"
+    bundles.write_bundle(path, models, folder / "tokenizer.json", SETTINGS)
+    model = litelower.LanguageModel(path, backends=["numpy"])
+    list(reply := model.generate("Hello", max_tokens=12))
+    assert model._decoder.chunks(22) == [("prefill_64", 0)]
+    assert reply.tokens == greedy(SMALL, tuple(CHAT), 12)
 
 
 def test_messages_go_through_the_template(model):

@@ -59,7 +59,7 @@ class TokenDecoder:
         _check_inputs(self._tensors, state)
         self.slots = _slots(model, decode, state, most_tokens)
         self.position = 0
-        self._lengths = {key: _length(self._tensors[key]) for key in keys}
+        self._lengths = {key: _length(self._tensors[key], self.slots) for key in keys}
         for key in keys:
             for name, tensor in self._tensors[key].items():
                 if (shape := self._shape(key, name, tensor)) != tensor.shape:
@@ -209,9 +209,10 @@ def _inputs(model: Model, signature: Signature) -> dict[str, Tensor]:
     return {name: tensors[index] for name, index in signature.inputs.items()}
 
 
-def _length(inputs: dict[str, Tensor]) -> int:
+def _length(inputs: dict[str, Tensor], slots: int = _OPEN_SLOTS) -> int:
     positions = inputs["input_pos"]
-    return _OPEN_PREFILL if -1 in (positions.shape_signature or ()) else math.prod(positions.shape)
+    is_open = -1 in (positions.shape_signature or ())
+    return min(_OPEN_PREFILL, slots) if is_open else math.prod(positions.shape)
 
 
 def _check_inputs(signatures: dict[str, dict[str, Tensor]], state: dict[str, Tensor]) -> None:
