@@ -49,6 +49,10 @@ def accuracy(content):
     return (models.real_outputs(content, x)[0].argmax(1) == labels).mean()
 
 
+def widened(result):
+    return [mend for mend in result.mends if mend.kind != "bias"]
+
+
 def kinds(result):
     return [mend.kind for mend in result.mends]
 
@@ -110,7 +114,7 @@ def test_a_loud_channel_that_cannot_be_rescaled_widens_only_its_layers():
     result = int8(source, x)
     assert error(result.content, source, vectors(seed=9)) < 0.15 < result.plain_error
     assert sum(mend.layers for mend in result.mends) == 3
-    assert {mend.name for mend in result.mends} == {"second"}
+    assert {mend.name for mend in widened(result)} == {"second"}
     assert weight_types(result.content) == ["int8"] * 4
 
 
@@ -119,11 +123,11 @@ def test_scores_beside_boxes_get_16_bits():
     result = int8(source, x)
     ours, theirs = (models.real_outputs(each, x)[0][..., 4:] for each in (result.content, source))
     assert oracle.relative_rms(ours, theirs) < 0.05
-    assert [(m.kind, m.op) for m in result.mends] == [("int16", "CONCATENATION")]
+    assert [(m.kind, m.op) for m in widened(result)] == [("int16", "CONCATENATION")]
     assert "float32" not in types(result.content)
     plain = int8(source, x, check=False).after
     assert (
-        result.mends[0].added_outside_xnnpack
+        result.mends[-1].added_outside_xnnpack
         == result.after.nodes_outside_xnnpack - plain.nodes_outside_xnnpack
     )
     with pytest.raises(litelower.ModelError, match="with int8 inputs and outputs"):
@@ -172,12 +176,26 @@ def test_a_channel_is_not_rescaled_across_a_clamp():
     assert error(result.content, source, x) < 0.15 < result.plain_error
 
 
+def test_biases_cancel_the_shift_from_rounded_weights():
+    b, weights = litelower.Builder(), matrix(8, 64, 0)
+    x = b.input([1, 64])
+    source = finish(b, dense(b, x, weights, "y", bias=-10 * weights.sum(1)))
+    result = litelower.convert(source, quantize="int4", calibration=10 + vectors(50, 1, (64,)))
+    assert (kinds(result), weight_types(result.content)) == (["bias"], ["int4"])
+    assert error(result.content, source, 10 + vectors(50, 9, (64,))) < 0.2 < result.plain_error
+
+
+def test_a_result_that_is_mostly_float_is_refused():
+    with pytest.raises(litelower.ModelError, match=r"(?s)stays in float.*node \d FULLY_CONNECTED"):
+        int8(models.perceptron(), vectors(), tolerance=1e-5)
+
+
 def test_int4_gives_8_bits_to_the_weights_that_need_them():
     source, x = models.perceptron(width=64), vectors(shape=(64,))
-    result = litelower.convert(source, quantize="int4", calibration=x, tolerance=0.27)
+    result = litelower.convert(source, quantize="int4", calibration=x, tolerance=0.24)
     assert set(weight_types(result.content)) == {"int4", "int8"}
-    assert error(result.content, source, x) < 0.27
-    assert all(mend.added_bytes > 0 for mend in result.mends)
+    assert error(result.content, source, x) < 0.24
+    assert all(mend.added_bytes > 0 for mend in widened(result))
 
 
 @pytest.mark.parametrize("pattern", ["second", "sec*", "econ"])
@@ -200,7 +218,7 @@ def test_io_type(io_type, keep_float):
 def test_micro_widens_to_16_bits_and_never_to_float():
     source, x = models.perceptron(100, "TANH"), vectors(100)
     result = int8(source, x, target="micro")
-    assert set(kinds(result)) == {"int16"}
+    assert {mend.kind for mend in widened(result)} == {"int16"}
     assert "float32" not in types(result.content)
     assert error(result.content, source, x) < 0.15 < result.plain_error
     with pytest.raises(litelower.ModelError, match=r'float-layer\]: node 2 SIN "middle"'):

@@ -81,7 +81,7 @@ def _mend_rows(mends: Sequence[Mend], every: bool) -> Iterator[tuple[str, ...]]:
             place += "" if first.node is None else f"node {first.node} "
             yield (
                 first.kind,
-                f'{place}{first.op} "{shortened(first.name, 24)}"',
+                f'{place}{first.op} "{shortened(first.name, 24)}"' if first.op else "",
                 first.message + (f" (and {others} more; see --all)" if others else ""),
                 str(sum(mend.layers for mend in shared)),
                 f"{sum(mend.added_bytes for mend in shared):+,}",

@@ -70,6 +70,8 @@ class Explainer:
         constants = rounded_constants(self._study, step)
         for stored, real, exact in constants:
             steps = stored.quant.broadcast(real.ndim)[0] if stored.quant else np.abs(exact) + 1
+            if stored.type in ("int32", "int64"):  # a bias, which may have been corrected
+                steps = np.maximum(steps, self._peaks(noise.value).max() / _UNLIKE)
             if (np.abs(real - exact) > 2.0 * steps + 1e-6 * np.abs(exact)).any():
                 detail = f'the constant "{stored.tensor.name}" is clipped, or is not the source\'s'
                 return Explanation(noise.value, "wrong-weights", detail)

@@ -1,4 +1,4 @@
-"""The ranges that a subgraph's float tensors take."""
+"""The ranges that a subgraph's float tensors take, and their means."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ class Extremes:
 
     def __init__(self) -> None:
         self._seen: dict[int, tuple[Array, Array]] = {}
+        self._sums: dict[int, tuple[Array, int]] = {}
 
     def note(self, tensors: Mapping[int, Array]) -> None:
         for index, array in tensors.items():
@@ -26,6 +27,14 @@ class Extremes:
                     low, high = low.min(keepdims=True), high.max(keepdims=True)
                 low, high = np.minimum(low, earlier[0]), np.maximum(high, earlier[1])
             self._seen[index] = low, high
+            total, count = self._sums.get(index, (np.zeros(len(low)), 0))
+            if len(total) == rows.shape[1]:
+                with np.errstate(all="ignore"):
+                    self._sums[index] = total + rows.sum(0), count + len(rows)
+
+    def means(self, index: int) -> Array:
+        total, count = self._sums.get(index, (np.zeros(1), 1))
+        return np.asarray(np.nan_to_num(total / count, posinf=0, neginf=0))
 
     def peaks(self, index: int) -> Array:
         """The largest magnitude of each slice."""

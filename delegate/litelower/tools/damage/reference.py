@@ -12,7 +12,7 @@ from difflib import SequenceMatcher
 
 import numpy as np
 
-from litelower.tools.damage.running import CONVERSIONS
+from litelower.tools.damage.running import CONVERSIONS, FILTERS
 from litelower.tools.float_twin import float_twin, with_plain_weights
 from litelower.tools.media.encoding import to_real
 from litelower_lowering.ir.steps import Graph, Step
@@ -49,6 +49,7 @@ def with_source_weights(twin: Model, graph: Graph, source: Graph) -> tuple[Model
     near, every, has_others = copy_model(twin), copy_model(twin), False
     writers = {value: step for step in graph.steps for value in step.outputs}
     for ours, theirs in _paired_steps(graph, source):
+        is_near = False
         for value, original in zip(ours.inputs, theirs.inputs, strict=False):
             if not (value and original and value.is_constant and original.is_constant):
                 continue
@@ -56,10 +57,16 @@ def with_source_weights(twin: Model, graph: Graph, source: Graph) -> tuple[Model
                 continue  # nodes compute it from other constants
             stored = stored_form(value, writers)
             is_rounded = stored.quant is not None or stored.type == "float16"
-            if not is_rounded or original.dtype.kind != "f" or original.size != value.size:
+            # A bias may make up for the rounding of the weights, so it goes with them.
+            follows = is_near and ours.name in FILTERS
+            if (
+                not (is_rounded or follows)
+                or original.dtype.kind != "f"
+                or original.size != value.size
+            ):
                 continue
             exact = original.array.reshape(value.shape)
-            is_near = _rounds_to(exact, stored)
+            is_near = follows or _rounds_to(exact, stored)
             has_others |= not is_near
             for model in (near, every) if is_near else (every,):
                 tensors = model.subgraphs[graph.index].tensors

@@ -11,6 +11,7 @@ from litelower.planning.plan import Plan
 from litelower.tools.compare.detectors import before_suppression
 from litelower.tools.convert.checking import CONVERSION_MISMATCH
 from litelower.tools.convert.quantize.baseline import Baseline, Data, Verdict
+from litelower.tools.convert.quantize.biases import correct_biases
 from litelower.tools.convert.quantize.equalising import equalise
 from litelower.tools.convert.quantize.interface import IO_TYPES, with_interface
 from litelower.tools.convert.quantize.masks import score_floors, soften_masks
@@ -27,6 +28,7 @@ from litelower.tools.convert.quantize.widening import (
     weights_energy,
 )
 from litelower.tools.damage import Study, rank_layers
+from litelower.tools.damage.running import WEIGHTED
 from litelower.tools.float_twin import with_plain_weights
 from litelower.tools.tolerances import CONVERSION_TOLERANCES, FLOAT_TOLERANCE, Difference
 from litelower_lowering.ir.steps import Step
@@ -125,7 +127,12 @@ def quantize_model(model: Model, source: Model, data: Data, request: Request) ->
                 # While another fault swamps the outputs, they cannot show a gain.
                 if again.verdict.error < first.verdict.error or request.problems(first.verdict):
                     search, first, mends = other, again, [*mends, *found]
+    if request.check and request.problems(first.verdict):
+        first = search.with_corrected_biases(first)
     last = search.widen(first) if request.check else first
+    if count := last.corrected_biases:
+        message = f"moved {count} biases, to cancel the mean error of rounded weights"
+        mends.append(Mend("bias", 0, None, "", "", message))
     mends += describe(search.layers, first, last, search.kept, source)
     result = with_interface(last.model, search.baseline, request.io_type)
     verdict = last.verdict
@@ -173,6 +180,7 @@ class _Search:
             raise ValueError(f"the model has no layer that can be quantized to {request.mode}")
         self._quantize = Quantizer(baseline.model, baseline.entries, self._ranges())
         self._count, self._unfit = 0, set[Place]()
+        self._corrects = False
 
     def attempt(self, widenings: Sequence[Widening]) -> Attempt:
         self._count += 1
@@ -184,6 +192,7 @@ class _Search:
         model = self._quantize(precisions := self.layers.settled(precisions))
         try:
             Plan(model, [], has_own_host=False).raise_for_errors()
+            corrected = correct_biases(model, self.baseline) if self._corrects else 0
             verdict = self.baseline.judge(model) if self._request.check else Verdict([], [])
         except ModelError as error:  # the quantizer does not know every limit of the kernels
             refused = set(self._refused(model, error))
@@ -195,7 +204,7 @@ class _Search:
                 wider = self.layers.with_wider_activations(place, self._first[place], True)
                 self._first[place] = wider if is_static else "float"
             return self.attempt(widenings)
-        return Attempt(precisions, model, verdict, tuple(widenings))
+        return Attempt(precisions, model, verdict, tuple(widenings), corrected)
 
     def _refused(self, model: Model, error: ModelError) -> Iterator[Place]:
         for finding in (each for each in error.diagnostics if each.node is not None):
@@ -203,6 +212,17 @@ class _Search:
             for index in model.subgraphs[number].nodes[finding.node or 0].outputs:
                 if place := self.layers.writer((number, index)):
                     yield place
+
+    def with_corrected_biases(self, plain: Attempt) -> Attempt:
+        """They stay corrected in later attempts, unless that clearly does harm."""
+        if not self._request.is_real_data:
+            return plain
+        self._corrects = True
+        corrected = self.attempt(())
+        if corrected.verdict.error <= 1.1 * plain.verdict.error:
+            return corrected
+        self._corrects = False
+        return plain
 
     def widen(self, first: Attempt) -> Attempt:
         """Raises ModelError if no attempt is within the tolerance."""
@@ -213,9 +233,11 @@ class _Search:
             if (wider := self._round(latest)) is None:
                 break
             if self._is_good(latest := wider):
-                return latest
+                break
+        if self._is_mostly_float(first, latest):
+            raise ModelError(self._refusal(first, "unless most of the model stays in float"))
         if request.problems(latest.verdict):
-            raise ModelError(self._refusal(latest))
+            raise ModelError(self._refusal(latest, "even after mending"))
         return latest
 
     def _round(self, start: Attempt) -> Attempt | None:
@@ -245,6 +267,18 @@ class _Search:
                 if self._is_good(latest):
                     return self._pruned(latest) if is_cheap else latest
         return latest
+
+    def _is_mostly_float(self, first: Attempt, last: Attempt) -> bool:
+        """By the count of layers with weights and by their size. That is no quantized model."""
+        sizes = {
+            place: step.input(1).size
+            for place, step in self.layers.steps.items()
+            if step.name in WEIGHTED and step.input(1).is_constant
+            if first.precisions[place] != "float"
+        }
+        lost = [size for place, size in sizes.items() if last.precisions[place] == "float"]
+        is_most = 2 * len(lost) > len(sizes) and 2 * sum(lost) > sum(sizes.values())
+        return is_most or set(last.precisions.values()) == {"float"}
 
     def _is_good(self, attempt: Attempt) -> bool:
         return not self._request.problems(attempt.verdict, _MARGIN)
@@ -285,12 +319,12 @@ class _Search:
         step = self.layers.steps[place]
         return replace(step.locate(finding), node=mend_at(step, self._source, "", "").node)
 
-    def _refusal(self, last: Attempt) -> Iterator[Diagnostic]:
+    def _refusal(self, last: Attempt, remark: str) -> Iterator[Diagnostic]:
         request = self._request
-        fix = "if that error is acceptable, raise --tolerance"
+        fix = "check the calibration data, or raise --tolerance"
         fix += "; without --target, layers may stay in float" * request.integers_only
         for problem in request.problems(last.verdict):
-            yield CONVERSION_MISMATCH(f"{problem}, even after mending", fix=fix)
+            yield CONVERSION_MISMATCH(f"{problem}, {remark}", fix=fix)
         for study in self._studies(last):
             ranked = rank_layers(study, last.verdict.error, request.limit)[:_MOST_NAMED]
             for layer in (each for each in ranked if each.damage >= ranked[0].damage / 4):

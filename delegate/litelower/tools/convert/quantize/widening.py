@@ -38,7 +38,8 @@ class Attempt:
     precisions: Precisions
     model: Model
     verdict: Verdict
-    widenings: tuple[Widening, ...] = ()
+    widenings: tuple[Widening, ...]
+    corrected_biases: int
 
 
 @dataclass
@@ -76,6 +77,7 @@ def propose(
     left, early = sum(need.energy for need in heavy), 0
     # Bytes are spent on what was measured, and the estimates only say which weights do it.
     most = _WEIGHTS_SHARE * aim**2 * left / max(of_weights, 1e-12)
+    most = most if left <= most else most / 2  # once some must widen, spare the activations
     while early < len(heavy) and left > most:
         left, early = left - heavy[early].energy, early + 1
     ordered = [need.widening(layers, need.changes, need.energy) for need in heavy]
