@@ -192,9 +192,9 @@ def test_a_result_that_is_mostly_float_is_refused():
 
 def test_int4_gives_8_bits_to_the_weights_that_need_them():
     source, x = models.perceptron(width=64), vectors(shape=(64,))
-    result = litelower.convert(source, quantize="int4", calibration=x, tolerance=0.24)
+    result = litelower.convert(source, quantize="int4", calibration=x, tolerance=0.18)
     assert set(weight_types(result.content)) == {"int4", "int8"}
-    assert error(result.content, source, x) < 0.24
+    assert error(result.content, source, x) < 0.18
     assert all(mend.added_bytes > 0 for mend in widened(result))
 
 

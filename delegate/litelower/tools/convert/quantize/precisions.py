@@ -14,7 +14,7 @@ from litelower_lowering.ir.steps import Step
 
 STATIC = ("int8", "int16")
 
-# LiteRT's quantized kernels for these are coarse, and DIV's aborts on a divisor that rounds to 0.
+# LiteRT's quantized kernels for these are coarse, and DIV's fails on a divisor that rounds to 0.
 _BETTER_IN_FLOAT: dict[str, Sequence[str]] = {"int8": ["DIV"], "int16": ["DIV", "RSQRT", "SQRT"]}
 _SELECTS = MOVES | {"MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR"}  # and keep their scale
 

@@ -74,9 +74,12 @@ def propose(
     tensors, weights = _needs(layers, now, studies, in_floats)
     total = sum(noise.energy for study in studies for noise in study.noises)
     heavy = sorted(weights, key=lambda need: -need.energy)
-    left, early = sum(need.energy for need in heavy), 0
     # Bytes are spent on what was measured, and the estimates only say which weights do it.
-    most = _WEIGHTS_SHARE * aim**2 * left / max(of_weights, 1e-12)
+    estimated = sum(need.energy for need in heavy)
+    for need in heavy:
+        need.energy *= of_weights / (estimated or 1)
+    left, early, most = sum(need.energy for need in heavy), 0, _WEIGHTS_SHARE * aim**2
+    total += left - estimated
     most = most if left <= most else most / 2  # once some must widen, spare the activations
     while early < len(heavy) and left > most:
         left, early = left - heavy[early].energy, early + 1
