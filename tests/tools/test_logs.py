@@ -168,6 +168,18 @@ def test_the_gpu_delegate(gpu_log):
     assert is_foreign(gpu_log)
 
 
+@real_gpu.needs_gpu
+def test_what_stops_the_gpu_before_it_counts():
+    b = Builder()
+    b.node("RESHAPE", [b.input([4]), b.input([2], "int32")], [y := b.tensor([2, 2])])
+    b.node("RELU", [y], [b.output([2, 2])])
+    assert nodes(only(real_gpu.ask(b.build()).log, b.build(), "dynamic-tensor")) == [(0, 0)]
+    model = around(lambda b, x, y: b.node("ADD", [x, b.tensor([8], variable=True)], [y]))
+    log = real_gpu.ask(model).log
+    assert nodes(only(log, model, "variable-tensor")) == [(0, 2)]
+    assert is_foreign(log)
+
+
 def prefixed(prefix, end="\n"):
     return lambda log: "".join(prefix + line + end for line in log.splitlines()).encode()
 

@@ -215,14 +215,30 @@ def _failed_delegate(message: Message, subject: Subject | None) -> Reading:
 )
 def _dynamic_tensors(message: Message, subject: Subject | None) -> Reading:
     cause = "the delegate needs every shape at load, and one is known only at run time"
-    fix = "run `litelower convert MODEL -o OUT --input-shape ...`, which folds computed shapes"
+    fix = "try `litelower convert MODEL -o OUT --input-shape ...`, which folds computed shapes"
     if subject is None:
         return Reading(cause, fix)
     places = [place for place, each in subject.diagnostics.items() if each.code == "dynamic-shape"]
     if message["tensor"]:
         tensor, graphs = message.number("tensor"), subject.model.subgraphs
         everywhere = ((n, i, node) for n, g in enumerate(graphs) for i, node in enumerate(g.nodes))
-        places = [(n, i) for n, i, node in everywhere if tensor in node.outputs][:1] or places
+        writers = [(n, i) for n, i, node in everywhere if tensor in node.outputs]
+        if not writers and not any(tensor in graph.inputs for graph in graphs):
+            raise OtherModel(f"no node of the model writes tensor {tensor}")
+        places = writers[:1] or places
+    return Reading(cause, fix, places)
+
+
+@reads("variable-tensor", r"Variable tensors not yet supported")
+def _variable_tensors(_: Message, subject: Subject | None) -> Reading:
+    places = []
+    for number, graph in enumerate(subject.model.subgraphs if subject else ()):
+        state = {index for index, tensor in enumerate(graph.tensors) if tensor.is_variable}
+        places += [(number, i) for i, node in enumerate(graph.nodes) if state & {*node.inputs}]
+    if subject and not places:
+        raise OtherModel("no node of the model has a variable tensor")
+    cause = "`CompiledModel` loads no file whose nodes keep state in variable tensors"
+    fix = "use `Interpreter`, or export the model with its state as inputs and outputs"
     return Reading(cause, fix, places)
 
 
