@@ -219,6 +219,8 @@ def _dynamic_tensors(message: Message, subject: Subject | None) -> Reading:
     if subject is None:
         return Reading(cause, fix)
     places = [place for place, each in subject.diagnostics.items() if each.code == "dynamic-shape"]
+    made = {(place[0], tensor) for place in places for tensor in subject.node(place).outputs}
+    places = [p for p in places if made.isdisjoint((p[0], i) for i in subject.node(p).inputs)]
     if message["tensor"]:
         tensor, graphs = message.number("tensor"), subject.model.subgraphs
         everywhere = ((n, i, node) for n, g in enumerate(graphs) for i, node in enumerate(g.nodes))

@@ -217,6 +217,13 @@ def _one_scale(spec: Spec) -> Iterator[str]:
         yield "Micro's QUANTIZE makes 8 bits or more, with one scale"
 
 
+@AT_LOAD.rule("DEQUANTIZE", effect="fails")
+def _float32_result(spec: Spec) -> Iterator[str]:
+    """The output is float32."""
+    if spec.outputs[0].type != "float32":
+        yield f"Micro's DEQUANTIZE makes float32, not {spec.outputs[0].type}"
+
+
 @AT_LOAD.rule("PRELU", effect="fails")
 def _slope_type(spec: Spec) -> Iterator[str]:
     """Slopes for int16 data are int8."""

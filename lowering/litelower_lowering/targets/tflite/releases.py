@@ -52,21 +52,26 @@ _TYPES = {
     "variant": "2.5", "uint16": "2.9", "int4": "2.11", "bfloat16": "2.17", "int2": "2.21",
     "uint4": "2.22", "float8_e4m3fn": "2.23", "float8_e5m2": "2.23",
 }  # fmt: skip
-# Types of data that kernels took on without a new version. None up to 2.21 has the last ones.
+# By release and type of data, the kernels that took it on without a new version. No release up to
+# 2.21 has those under 2.23, where the newest LiteRT is counted, and none at all has the last.
 _UNNUMBERED = {
-    "2.20": "ATAN2:float16 COS:float16 FLOOR:float16 LESS:float16 LOGISTIC:float16 TANH:float16 "
-            "MAXIMUM:float16 MINIMUM:float16 NEG:float16 NEG:int8 NEG:int16 ROUND:float16 "
-            "CEIL:float16 DIV:int8 GELU:int16",
-    "2.21": "DIV:int16 EQUAL:float16 NOT_EQUAL:float16 GREATER:float16 GREATER_EQUAL:float16 "
-            "LESS_EQUAL:float16 GREATER:int16 LESS_EQUAL:int16 SELECT:float16 SELECT_V2:float16 "
-            "PRELU:int16 EMBEDDING_LOOKUP:int32",
-    "99.0": "DYNAMIC_UPDATE_SLICE:uint8 QUANTIZE:float16 REDUCE_MAX:bool REDUCE_MIN:bool "
-            "REDUCE_PROD:bool SUM:bool",
+    ("2.20", "float16"): "ABS ATAN2 CEIL COS EXP FLOOR HARD_SWISH LESS LOGISTIC MAXIMUM MINIMUM "
+                         "NEG RELU RELU6 RELU_N1_TO_1 ROUND RSQRT SQRT SQUARE TANH",
+    ("2.20", "int8"): "DIV NEG",
+    ("2.20", "int16"): "GELU NEG",
+    ("2.21", "float16"): "EQUAL GREATER GREATER_EQUAL LESS_EQUAL NOT_EQUAL SELECT SELECT_V2",
+    ("2.21", "int16"): "DIV GREATER LESS_EQUAL PRELU",
+    ("2.21", "int32"): "EMBEDDING_LOOKUP",
+    ("2.23", "float16"): "AVERAGE_POOL_2D BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D DIV ELU "
+                         "FULLY_CONNECTED LEAKY_RELU LOG MAX_POOL_2D MEAN PRELU QUANTIZE "
+                         "REDUCE_MAX REDUCE_MIN SQUARED_DIFFERENCE SUB SUM TRANSPOSE_CONV",
+    ("2.23", "uint8"): "DYNAMIC_UPDATE_SLICE",
+    ("99.0", "bool"): "REDUCE_MAX REDUCE_MIN REDUCE_PROD SUM",
 }  # fmt: skip
 _TYPED = {
-    tuple(entry.split(":")): parse_release(text)
-    for text, line in _UNNUMBERED.items()
-    for entry in line.split()
+    (op, type): parse_release(text)
+    for (text, type), ops in _UNNUMBERED.items()
+    for op in ops.split()
 }
 _DATA_INPUT = {"SELECT": 1, "SELECT_V2": 1, "EMBEDDING_LOOKUP": 1, "TRANSPOSE_CONV": 2}
 
@@ -189,6 +194,7 @@ _FORMS: list[tuple[str, Callable[[Spec], bool], Need]] = [
     ("FULLY_CONNECTED", _has_int4_channels, Need((2, 19, 0), "int4 weights with several scales")),
     ("SUM", _rescales_int16, Need((2, 20, 0), "an int16 SUM that changes the scale")),
     ("BATCH_MATMUL", _types("int16", "int8"), Need(NEVER, "BATCH_MATMUL of int16 and int8")),
+    ("QUANTIZE", _types("float32", "float16"), Need(NEWEST, "QUANTIZE to float16")),
     ("QUANTIZE", _types("int8", "int16"), Need(NEVER, "QUANTIZE from int8 to int16")),
     ("QUANTIZE", _types("uint8", "int16"), Need(NEVER, "QUANTIZE from uint8 to int16")),
     ("STRIDED_SLICE", _slices_in_6d, Need(NEVER, "STRIDED_SLICE in more than 5 dimensions")),
