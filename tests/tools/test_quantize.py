@@ -134,6 +134,29 @@ def test_scores_beside_boxes_get_16_bits():
         int8(source, x, io_type="int8")
 
 
+def test_a_detector_is_judged_before_its_suppression(tmp_path):
+    b = litelower.Builder()
+    x = b.input([32, 16], name="x")
+    boxes, logits = dense(b, x, matrix(4, 16, 1), "boxes"), dense(b, x, matrix(1, 16, 2), "logits")
+    scores = then(
+        b,
+        "RESHAPE",
+        [then(b, "LOGISTIC", [logits], "odds"), b.constant([32])],
+        "scores",
+        shape=[32],
+    )
+    limits = [b.constant(np.int32(8)), b.constant(np.float32(0.5)), b.constant(np.float32(0))]
+    outputs = [b.output([8], "int32"), b.output([], "int32")]
+    b.node("NON_MAX_SUPPRESSION_V4", [boxes, scores, *limits], outputs)
+    np.save(path := tmp_path / "x.npy", vectors(seed=9, shape=(32, 16)))
+    result = int8(source := b.build(), path)
+    assert [found.name for found in result.differences] == ["boxes", "scores"]
+    assert weight_types(result.content) == ["int8"] * 2
+    compared = litelower.compare(source, result.content, files=[path])
+    assert (compared.agree, compared.by_node) == (True, True)
+    assert not any(layer.blamed for layer in compared.layers)
+
+
 def test_an_attention_mask_is_softened():
     source, unseen = models.attention(), models.sentences(30, 1).values()
     result = int8(source, models.sentences(60, 0))
@@ -223,6 +246,25 @@ def test_micro_widens_to_16_bits_and_never_to_float():
     assert error(result.content, source, x) < 0.15 < result.plain_error
     with pytest.raises(litelower.ModelError, match=r'float-layer\]: node 2 SIN "middle"'):
         int8(models.perceptron(middle="SIN"), x, target="micro")
+
+
+@pytest.mark.skipif(not find_spec("tflite_micro"), reason="needs tflite-micro")
+@pytest.mark.parametrize("factor", [1, 100])
+def test_tflite_micro_runs_the_mended_model(factor, tmp_path):
+    source = models.perceptron(factor, "TANH")
+    np.save(path := tmp_path / "x.npy", vectors(100))
+    content = int8(source, path, target="micro").content
+    result = litelower.compare(source, content, engines=["litert", "micro"], files=[path])
+    assert result.agree, result.notes
+
+
+def test_int4_weights_with_a_block_of_zeros_load_in_stock_litert():
+    b, weights = litelower.Builder(), matrix(8, 64, 0)
+    weights[2, :32] = 0
+    source = finish(b, dense(b, b.input([1, 64]), weights, "y"))
+    content = litelower.convert(source, quantize="int4").content
+    assert weight_types(content) == ["int4"]
+    assert error(content, source, vectors(seed=9, shape=(64,))) < 0.2
 
 
 def test_what_cannot_be_mended_is_not_written_and_its_layers_are_named(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -25,8 +26,7 @@ from litelower.tools.tolerances import (
     difference,
     quantization_problem,
 )
-from litelower_lowering.ir.steps import Graph
-from litelower_lowering.ops.common.contraction import Contraction
+from litelower_lowering.ir.steps import Graph, Step
 from litelower_lowering.rewrite import Rewritten
 from litelower_lowering.rewrite.sizing import InputSizes
 from litelower_models.diagnostics import Code, ModelError
@@ -78,7 +78,7 @@ def _differences(before: Plan, after: Plan) -> Iterator[Difference]:
     with _source_at_fault():
         before.raise_for_errors()
     is_rebatched = before.resizes != after.resizes
-    if is_rebatched:
+    if is_rebatched or _dynamic_range_ops(before) != _dynamic_range_ops(after):
         before, after = _without_dynamic_range(before), _without_dynamic_range(after)
     rounds = range(_STATEFUL_ROUNDS if after.is_stateful else 1)
     entries = (after if is_rebatched else before).entries
@@ -109,10 +109,18 @@ def _source_at_fault() -> Iterator[None]:
         raise ModelError(replace(finding, fix=fix) for finding in error.diagnostics) from None
 
 
+def _dynamic_range_steps(plan: Plan) -> Iterator[Step]:
+    return (step for graph in plan.graphs for step in graph.steps if is_dynamic_range(step))
+
+
+def _dynamic_range_ops(plan: Plan) -> Counter[str]:
+    return Counter(step.name for step in _dynamic_range_steps(plan))
+
+
 def _without_dynamic_range(plan: Plan) -> Plan:
-    """Another batch rounds floats otherwise, and quantizing on the fly would amplify that."""
-    layers = (s for graph in plan.graphs for s in graph.steps if isinstance(s.op, Contraction))
-    twin = Plan(float_twin(plan.model, filter(is_dynamic_range, layers)), ["numpy"], plan.resizes)
+    """Another batch or kernel rounds floats otherwise, which quantizing on the fly amplifies."""
+    layers = (s for s in _dynamic_range_steps(plan) if s.verdict != "folded")
+    twin = Plan(float_twin(plan.model, layers), ["numpy"], plan.resizes)
     return plan if twin.errors() else twin  # as when another node shares the weights
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import warnings
 from collections.abc import Iterable, Mapping
@@ -75,6 +76,7 @@ class Quantizer:
             _name(place): {"min": np.array(low, np.float32), "max": np.array(high, np.float32)}
             for place, (low, high) in self._ranges.items()
         }
+        logging.root.addFilter(_is_not_theirs)
         try:
             with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
                 generator = params_generator.ParamsGenerator(self._given)
@@ -84,6 +86,8 @@ class Quantizer:
         except Exception as error:
             message = f"litert-quantizer failed: {self._in_users_names(str(error))}"
             raise ValueError(f"{message}; --keep-float can keep a layer from it") from None
+        finally:
+            logging.root.removeFilter(_is_not_theirs)
         return self._restored(read_model(bytes(content)))
 
     def _in_users_names(self, message: str) -> str:
@@ -140,6 +144,11 @@ def with_signatures_of(old: Model, new: Model) -> Model:
         named_outputs = {name: outputs.get(i, i) for name, i in signature.outputs.items()}
         signatures.append(replace(signature, inputs=named_inputs, outputs=named_outputs))
     return replace(new, signatures=signatures)
+
+
+def _is_not_theirs(record: logging.LogRecord) -> bool:
+    """It warns of each weight that two signatures share, under names that the user never gave."""
+    return "litert_quantizer" not in record.pathname
 
 
 def _name(place: Place) -> str:

@@ -5,18 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
+import numpy as np
+
 from litelower.planning.plan import Plan
 from litelower.tools.compare.detectors import suppression_nodes
 from litelower.tools.convert.quantize.baseline import Baseline
 from litelower.tools.convert.quantize.mechanics import BLOCK, Place, Precision, Precisions, supports
 from litelower.tools.damage.running import MOVES, WEIGHTED
 from litelower_lowering.ir.steps import Step
+from litelower_lowering.ir.values import Value
 
 STATIC = ("int8", "int16")
+_FAINTEST_BLOCK = 1e-6  # its scale is a float16
 
 # LiteRT's quantized kernels for these are coarse, and DIV's fails on a divisor that rounds to 0.
 _BETTER_IN_FLOAT: dict[str, Sequence[str]] = {"int8": ["DIV"], "int16": ["DIV", "RSQRT", "SQRT"]}
 _SELECTS = MOVES | {"MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR"}  # and keep their scale
+
+
+def _suits_blocks(weights: Value) -> bool:
+    """A block of zeros gets the scale 0, for which XNNPACK refuses the whole model."""
+    if not weights.is_constant or weights.rank != 2 or weights.shape[-1] % BLOCK:
+        return False
+    return bool((np.abs(weights.array).reshape(-1, BLOCK).max(1) > _FAINTEST_BLOCK).all())
 
 
 class Layers:
@@ -74,8 +85,7 @@ class Layers:
             return self._first_of(place, [static, *self._unrounded(step)])
         choices: list[Precision] = []
         if self.mode == "int4" and step.name in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP"):
-            is_tiled = step.input(1).rank == 2 and step.input(1).shape[-1] % BLOCK == 0
-            choices += ["int4-blocks"] if is_tiled else []
+            choices += ["int4-blocks"] if _suits_blocks(step.input(1)) else []
         choices += ["int4"] if self.mode == "int4" else []
         return self._first_of(place, [*choices, *self._on_the_fly(step), "weights"])
 
