@@ -66,6 +66,12 @@ def ask(model, whole=False):
     return Answer(pickle.load(helper.stdout))
 
 
+def ask_of_all_subgraphs(model):
+    from litelower_models.format.reader import read_model
+
+    return ask(model, whole=len(read_model(model, mapped=True).subgraphs) > 1)
+
+
 @cache
 def _helper():
     helper = subprocess.Popen(

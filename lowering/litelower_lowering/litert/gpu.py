@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 
 from litelower_lowering.litert import child
+from litelower_models.builder import Builder
 from litelower_models.format import storage
 from litelower_models.format.reader import read_model
 from litelower_models.format.writer import write_model
@@ -19,10 +18,14 @@ _SECONDS = 600  # a software driver compiles and runs slowly
 
 
 def is_installed() -> bool:
-    """Whether the wheel has an accelerator. It also needs a driver, which only a run can tell."""
-    package = find_spec("ai_edge_litert")
-    folders = map(Path, package.submodule_search_locations or ()) if package else ()
-    return any(any(folder.glob("*LiteRt*Accelerator.*")) for folder in folders)
+    """Whether LiteRT has an accelerator, and that a driver, which only a run can tell."""
+    builder = Builder()
+    builder.node("NEG", [builder.input([1, 4])], [builder.output([1, 4])])
+    try:
+        run_on_gpu(builder.build(), [[np.ones((1, 4), np.float32)]])
+    except RuntimeError:
+        return False
+    return True
 
 
 def run_on_gpu(content: bytes, calls: Sequence[Sequence[Array]]) -> list[list[Array]]:

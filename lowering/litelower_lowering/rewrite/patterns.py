@@ -21,7 +21,7 @@ from litelower_lowering.targets.gpu.operators import BINARY
 from litelower_lowering.targets.xnnpack.hazards import hazard
 from litelower_lowering.targets.xnnpack.rules import MOST_CONCATENATED, declined
 from litelower_models.format.schema import make_options
-from litelower_models.graph import Shape
+from litelower_models.graph import Array, Shape
 
 _SMALL_BYTES = 2**12
 _HIGHEST_PRELU_RANK = 4
@@ -87,6 +87,7 @@ def gather_as_reshape(editor: Editor, step: Step, known: ShapeInvariants) -> Non
         return
     if not data.size or data.size != step.output.size:
         return
+    every: Array
     if step.name == "GATHER_ND":
         every = np.argwhere(np.ones(data.shape[: positions.shape[-1]], bool))
     else:

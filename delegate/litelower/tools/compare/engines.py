@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from litelower.loading import load
 from litelower.planning.registry import backend_names
@@ -26,10 +27,21 @@ _DESCRIPTIONS = {
     "litert-gpu": "LiteRT's GPU accelerator",
     "micro": "TFLite Micro",
 }
-# Each has a check that it is installed, a runner, and what to do where it is not.
+
+
+class _Device(NamedTuple):
+    is_installed: Callable[[], bool]
+    run: Callable[[bytes, Calls], Calls]
+    lack: str  # what is missing where it is not
+
+
 _DEVICES = {
-    "litert-gpu": (gpu.is_installed, gpu.run_on_gpu, "this LiteRT has no GPU accelerator"),
-    "micro": (micro.is_installed, micro.run_micro, "it needs `pip install --pre tflite-micro`"),
+    "litert-gpu": _Device(
+        gpu.is_installed, gpu.run_on_gpu, "LiteRT finds no GPU driver that it can use"
+    ),
+    "micro": _Device(
+        micro.is_installed, micro.run_micro, "it needs `pip install --pre tflite-micro`"
+    ),
 }
 EXACT = ("litert-reference", "numpy")
 
@@ -46,8 +58,8 @@ def engine_names() -> list[str]:
 
 def check_installed(name: str) -> None:
     """Raises ValueError for a device's engine that this machine lacks."""
-    if name in _DEVICES and not _DEVICES[name][0]():
-        raise ValueError(f"the engine {name} is not installed: {_DEVICES[name][2]}")
+    if name in _DEVICES and not _DEVICES[name].is_installed():
+        raise ValueError(f"the engine {name} is not available: {_DEVICES[name].lack}")
 
 
 def description(name: str) -> str:
@@ -70,7 +82,7 @@ def run_engine(
             content = file_content(model)
             return run_calls(content, calls, _STOCK_PATHS[engine], threads, unfused=unfused)
         if isinstance(engine, str) and engine in _DEVICES:
-            return [*_DEVICES[engine][1](file_content(model), calls)]
+            return _DEVICES[engine].run(file_content(model), calls)
         run = load(model, backends_of(engine), [array.shape for array in calls[0]], threads)
         return [run(*inputs) for inputs in calls]
     except LITERT_ERRORS as error:  # ModelError is one of them

@@ -330,7 +330,7 @@ def _gather_nd(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[
         positions = coordinates
     else:
         table = draft.view(coordinates, (1, 1, coordinates.size // count, count))
-        inputs = (table, indices(strides))
+        inputs = (table, indices([[[strides]]]))
         terms = draft.node("MUL", inputs, table.shape, table, make_options("MulOptions"))
         options = make_options("ReducerOptions", keep_dims=True)
         positions = draft.node("SUM", (terms, indices([3])), (*table.shape[:3], 1), table, options)

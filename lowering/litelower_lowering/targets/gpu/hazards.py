@@ -124,3 +124,20 @@ def _plain_integers(node: Spec) -> Iterator[str]:
     }.get(node.op, True)
     if is_wrong and data.quant is None and data.dtype.kind in "biu":
         yield f"{_WRONG} for {node.op} of {data.type} without a scale"
+
+
+@CONSTRAINTS.rule(*BINARY, effect="wrong", fix="give the constant the other operand's rank")
+def _integer_broadcast(node: Spec) -> Iterator[str]:
+    """An integer or bool constant has one element, or the output's rank."""
+    for value in node.operands:
+        is_plain = value.is_constant and value.quant is None and value.dtype.kind in "biu"
+        if is_plain and value.size > 1 and value.rank < node.outputs[0].rank:
+            yield f"{_WRONG} when it broadcasts the constant {value} to a higher rank"
+
+
+@CONSTRAINTS.rule(*BINARY, effect="wrong", fix="reshape both operands to the output's rank")
+def _quantized_broadcast(node: Spec) -> Iterator[str]:
+    """Two computed, quantized operands have the same rank."""
+    computed = [value for value in node.operands if value.quant and not value.is_constant]
+    if len({value.rank for value in computed}) > 1:
+        yield f"{_WRONG} for quantized operands of different ranks"

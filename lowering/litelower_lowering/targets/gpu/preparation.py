@@ -119,9 +119,9 @@ def _resolve(site: Site) -> None:
     if step is None or step.verdict == "invalid" or site.op in CUSTOM:
         return
     for values, resolved in ((site.inputs, step.inputs), (site.outputs, step.outputs)):
-        for value, found in zip(values, resolved, strict=False):
-            if value is not None and found is not None:
-                value.shape, value.dynamic = found.shape, found.dynamic
+        for stated, found in zip(values, resolved, strict=False):
+            if stated is not None and found is not None:
+                stated.shape, stated.dynamic = found.shape, found.dynamic
 
 
 def _is_known(value: Value, early: set[int]) -> bool:
