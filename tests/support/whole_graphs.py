@@ -286,8 +286,10 @@ class Weaver(Tangle):
         return super().softmax(x) if x.shape[-1] <= _LONGEST_FLOAT_SUM else self.gate(x)
 
     def detour(self, x):
-        """A node that jit does not take, so that the graph falls into partitions."""
-        axis = int(np.argmin(x.shape))
+        """Sums by way of float64, which jit lacks, so that the graph falls into partitions."""
+        axis, wide = int(np.argmin(x.shape)), self.b.tensor(x.shape, "float64")
+        self.b.node("CAST", [x.index], [wide])
+        x = self.node("CAST", [wide], x.shape)
         return self.node("CUMSUM", [x, self.b.constant(axis)], x.shape, "CumsumOptions")
 
     def cancel(self, x):

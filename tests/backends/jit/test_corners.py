@@ -117,3 +117,11 @@ def test_a_stray_index_is_named(g, stray):
     g.node("GATHER", [g.feed([5]), indices], [g.output([40])], "GatherOptions")
     with pytest.raises(litelower.ModelError, match=rf" {stray}\b"):
         oracle.run_litelower(g.build(), [g.arrays], ["jit"])
+
+
+@pytest.mark.parametrize("backends", [None, ["xnnpack"]])
+def test_every_row_of_any_rank_is_rotated(g, backends):
+    options, shape = {"hadamard_size": 2, "random_binary_vector": [1]}, [2, 3, 5, 2]
+    g.custom("aeq.hadamard_rotation", [g.feed(shape)], [g.output(shape)], options)
+    ((actual,),) = oracle.run_litelower(g.build(), [g.arrays], backends)
+    oracle.assert_matches(actual, g.arrays[0] @ np.float32([[1, 1], [1, -1]]) * 0.5**0.5)

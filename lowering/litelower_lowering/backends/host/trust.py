@@ -164,6 +164,7 @@ def _types(*values: Value) -> set[str]:
 
 # What else must hold of a node.
 _FORMS: dict[str, Callable[[Step], bool]] = {
+    "aeq.hadamard_rotation": lambda step: step.input().rank in (2, 3),  # it misreads other shapes
     **dict.fromkeys((*_FILTERED, "BATCH_MATMUL"), _is_usual_layer),
     **dict.fromkeys(("DIV", "FLOOR_DIV", "FLOOR_MOD"), _is_safe_division),
     "ATAN2": lambda step: step.input().shape == step.input(1).shape,
