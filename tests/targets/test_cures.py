@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from litelower import Builder
+from litelower import Builder, convert
 from litelower.stock import predict_stock
 from litelower_lowering.rewrite import rewrite_model
 from litelower_models.format.reader import read_model
@@ -59,12 +59,22 @@ def dense_of_version_12(batch, scales):
 def test_version_12_keeps_its_int8_weights(tmp_path, batch, scales):
     model, x = dense_of_version_12(batch, scales), np.random.default_rng(1).random((1, 3, 64), "f")
     source, cured = save(tmp_path, "source", model), tmp_path / "cured.tflite"
-    cured.write_bytes(rewritten(model, "tflite-2.14"))
+    convert(source, cured, target="tflite-2.14")
     save(tmp_path, "cured", cured.read_bytes(), [x], run_litert(model, [[x]], "builtin")[0])
     assert list(stages("tflite", [source, cured]).values()) == ["load", "runs"]
     graph = read_model(cured).subgraphs[0]
     assert [t.type for t in graph.tensors if t.data is not None and t.data.size > 100] == ["int8"]
     assert len(graph.nodes) == (3 if np.size(scales) > 1 else 1)
+
+
+@needs_micro
+def test_a_cure_under_an_open_batch(tmp_path):
+    b, x = Builder(), np.float32([[-2, 0.5, 3]])
+    b.node("RELU_0_TO_1", [b.input([-1, 3])], [b.output([-1, 3])])
+    convert(save(tmp_path, "source", b.build()), cured := tmp_path / "cured.tflite", target="micro")
+    save(tmp_path, "cured", cured.read_bytes(), [x], [np.clip(x, 0, 1)])
+    assert outcomes("micro", [cured])[0].stage == "runs"
+    assert not predict_stock(cured, target="micro").warnings
 
 
 @needs_micro
@@ -79,7 +89,7 @@ def test_float16_weights_are_stored_for_micro(tmp_path):
         "FullyConnectedOptions",
     )
     source, cured = save(tmp_path, "source", b.build()), tmp_path / "cured.tflite"
-    cured.write_bytes(rewritten(source, "micro"))
+    convert(source, cured, target="micro")
     save(tmp_path, "cured", cured.read_bytes(), [x], [np.full((1, 500), 32, np.float32)])
     before, after = outcomes("micro", [source, cured])
     assert (before.stage, after.stage) == ("load", "runs")

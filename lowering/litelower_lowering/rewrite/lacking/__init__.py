@@ -36,6 +36,7 @@ class Restater:
                 if specs and not any(map(self.lacks, specs)):
                     editor.replace(step, specs, "rewrite", "became the nodes of its decomposition")
         elif cure := self._cure(step, known):
+            _declare_like_the_ends(editor, step, cure)
             names = " and ".join(dict.fromkeys(spec.op for spec in cure))
             message = "restated" if names == step.name else f"became {names}"
             if _widens_weights(step, cure):
@@ -63,6 +64,14 @@ class Restater:
             and (is_weights or value.nbytes <= _MOST_STORED_BYTES)
             for value in step.outputs
         )
+
+
+def _declare_like_the_ends(editor: Editor, step: Step, cure: list[Spec]) -> None:
+    """The step has trial sizes where they are open, and Micro keeps those that are declared."""
+    tensors = editor.subgraph.tensors
+    declared = {v.shape: tensors[v.index].shape for v in (step.input(), *step.outputs)}
+    for value in (spec.outputs[0] for spec in cure[:-1] if spec.outputs[0].dynamic):
+        value.shape = declared.get(value.shape, value.shape)
 
 
 def _widens_weights(step: Step, cure: list[Spec]) -> bool:

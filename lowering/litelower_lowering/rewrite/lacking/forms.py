@@ -35,13 +35,19 @@ def other_forms(step: Step, known: ShapeInvariants | None) -> Iterator[list[Spec
     """The best first. `known` is None where no size is open."""
     if step.node.is_custom:
         return
-    if step.name == "FULLY_CONNECTED":
-        yield _as_convolution(step, known.shape(step.output) if known else step.output.shape)
     is_settled = known is None or known.is_settled(step)
+
+    def sized(specs: list[Spec]) -> list[Spec]:
+        for spec in () if is_settled else specs[:-1]:
+            spec.outputs[0].dynamic = "an open size"  # so that it is declared as open
+        return specs
+
+    if step.name == "FULLY_CONNECTED":
+        yield sized(_as_convolution(step, known.shape(step.output) if known else step.output.shape))
     is_fixed = known is None or all(known.is_fixed(v) for v in step.operands if v.is_constant)
     for form in _FORMS.get(step.name, ()):
         if is_settled or (is_fixed and form in _FOR_ANY_SIZE):
-            yield form(step)
+            yield sized(form(step))
     if is_settled and step.verdict == "ready":
         yield rewrite(step)
 
