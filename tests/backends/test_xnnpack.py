@@ -184,3 +184,23 @@ def test_exported_steps_are_static_and_canonical():
 def test_the_transposed_product_is_warned_of():
     (warning,) = predict_stock(small_models.transpose_into_product(), try_convert=False).warnings
     assert (warning.node, warning.op) == (1, "BATCH_MATMUL")
+
+
+def test_a_float16_dense_layer_with_int8_weights_is_taken():
+    b = litelower.Builder()
+    weights = b.constant(np.ones((4, 8), np.int8), scale=0.1)
+    inputs = [b.input([2, 8], "float16"), weights, None]
+    b.node("FULLY_CONNECTED", inputs, [b.output([2, 4], "float16")], "FullyConnectedOptions")
+    assert not left_out(stock_plan(b.build())[0])
+    assert not predict_stock(b.build(), try_convert=False).left_out
+
+
+def test_a_float_lstm_without_an_activation_is_warned_of():
+    models = (read_model(c.model) for c in cases("UNIDIRECTIONAL_SEQUENCE_LSTM", 0))
+    model = next(
+        m for m in models if m.subgraphs[0].tensors[m.subgraphs[0].inputs[0]].type == "float32"
+    )
+    assert not predict_stock(model, try_convert=False).warnings
+    model.subgraphs[0].nodes[0].options.fields["fused_activation_function"] = 0
+    (warning,) = predict_stock(model, try_convert=False).warnings
+    assert "activation NONE" in warning.reason

@@ -32,7 +32,12 @@ _STATIC = CONSTRAINTS.state(
     fix="export the model with fixed shapes, or move this node into the app",
 )
 
-_BUILT_IN_CUSTOM = ("AudioSpectrogram", "Mfcc", "NumericVerify", "TFLite_Detection_PostProcess")
+_BUILT_IN_CUSTOM = names(
+    "AudioSpectrogram Mfcc NumericVerify TFLite_Detection_PostProcess aeq.hadamard_rotation"
+)
+_WITHOUT_FLOAT16 = REDUCTIONS + names(
+    "ABS BATCH_MATMUL CEIL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED LOG RSQRT SQRT SQUARE"
+)
 # The inputs that a kernel must know to size its outputs.
 _SIZING: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(
@@ -82,6 +87,16 @@ def _registered_operator(site: Site) -> Iterator[str]:
         yield f"LiteRT has no kernel for the custom operator {site.op}"
 
 
+@CONSTRAINTS.rule(*_WITHOUT_FLOAT16, "QUANTIZE", effect="fails", fix="compute it in float32")
+def _cpu_kernel(site: Site) -> Iterator[str]:
+    """LiteRT's own kernel can prepare the node, which it does first: the input is not float16, and
+    QUANTIZE has a scale for its output."""
+    if site.op == "QUANTIZE" and site.outputs[0].quant is None:
+        yield f"LiteRT's own kernel needs a scale for {site.outputs[0]}"
+    if site.op != "QUANTIZE" and site.input().type == "float16":
+        yield f"LiteRT's own kernel for {site.op}, which it prepares first, has no float16"
+
+
 def prepare(graph: DeclaredGraph) -> set[int]:
     """Size the graph's values, and put what stops LiteRT into its `left_out`.
 
@@ -112,7 +127,7 @@ def prepare(graph: DeclaredGraph) -> set[int]:
 def _resolve(site: Site) -> None:
     """Give the node's values the shapes that its kernel would."""
     step, graph = site.step, site.graph
-    for value in site.operands:  # an empty constant has no bytes to store
+    for value in site.operands if site.op == "RESHAPE" else ():  # a scalar's shape has no bytes
         is_given = graph.producers.of(value.index) or value.index in graph.subgraph.inputs
         if not value.size and not is_given:
             value.source = np.empty(value.shape, value.dtype)
@@ -150,7 +165,7 @@ def _unsized(site: Site, early: set[int]) -> Iterator[str]:
     if op == "TRANSPOSE_CONV" and not site.input().is_constant:
         yield f"{late}, from the computed {site.input()}"
     is_scalar = not (outputs[0] if op == "READ_VARIABLE" else (site.operands or outputs)[0]).rank
-    if op == "UNIQUE" or (is_scalar and op in ("PAD", "PADV2", "READ_VARIABLE")):
+    if op in ("HASHTABLE", "UNIQUE") or (is_scalar and op in ("PAD", "PADV2", "READ_VARIABLE")):
         yield late
     if op == "WHILE" and any(value.type == "resource" for value in outputs):
         yield f"{late}, as it passes a variable's handle on"

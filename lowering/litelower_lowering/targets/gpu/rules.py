@@ -234,13 +234,6 @@ def _dequantize(node: Offer) -> Iterator[str]:
         yield f"the GPU does not dequantize the computed {data}, which has no scale"
 
 
-@_rule("QUANTIZE")
-def _quantize(node: Offer) -> Iterator[str]:
-    """The output has a scale."""
-    if node.outputs[0].quant is None:
-        yield f"the GPU needs a scale for {node.outputs[0]}"
-
-
 @_rule("EMBEDDING_LOOKUP")
 def _embedding(node: Offer) -> Iterator[str]:
     """The table is a float32 constant, or a quantized matrix of int8, int4 or int2."""
