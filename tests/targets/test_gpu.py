@@ -102,6 +102,25 @@ def test_whole_graphs(model, count):
     assert len(predicted(model).left_out) == real_gpu.ask(model).on_cpu == count
 
 
+@needs_gpu
+@pytest.mark.parametrize("is_constant", [True, False])
+@pytest.mark.parametrize(("left", "right"), [([2], []), ([2], [1]), ([1, 2], [2]), ([], [2])])
+def test_batches_of_a_matrix_product(left, right, is_constant):
+    b, shape = Builder(), [*right, 4, 5]
+    operands = [
+        b.input([*left, 3, 4]),
+        b.constant(np.ones(shape, "f")) if is_constant else b.input(shape),
+    ]
+    b.node(
+        "BATCH_MATMUL",
+        operands,
+        [b.output([*np.broadcast_shapes(left, right), 3, 5])],
+        "BatchMatMulOptions",
+    )
+    assert_predicts(b.build())
+    assert real_gpu.ask(litelower.convert(b.build(), target="gpu").content).on_cpu == 0
+
+
 def upsampler():
     b = Builder()
     data, shape, size, doubled = (

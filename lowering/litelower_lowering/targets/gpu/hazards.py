@@ -43,6 +43,13 @@ def _computed_data(node: Spec) -> Iterator[str]:
             yield f"{_CRASHES} on the constant {value}"
 
 
+@CONSTRAINTS.rule("CUMSUM", effect="fails", fix="count the axis from the front")
+def _negative_axis(node: Spec) -> Iterator[str]:
+    """The axis is not negative, at rank 3 or 4."""
+    if (axis := node.input(1).ints()[0]) < 0 and node.input().rank > 2:
+        yield f"{_CRASHES} on the axis {axis}"
+
+
 @CONSTRAINTS.rule("EMBEDDING_LOOKUP", effect="fails", fix="quantize the table by rows")
 def _table_blocks(node: Spec) -> Iterator[str]:
     """The table is not quantized in blocks."""
@@ -85,7 +92,7 @@ def _plain_cumulative_sum(node: Spec) -> Iterator[str]:
     if node.option("exclusive") or node.option("reverse"):
         yield "the GPU ignores the options exclusive and reverse"
     if (axis := node.input(1).ints()[0]) <= 0:
-        yield f"{_WRONG}, or crashes, along the axis {axis}"
+        yield f"{_WRONG} along the axis {axis}"
 
 
 @CONSTRAINTS.rule("ARG_MAX", "REVERSE_V2", "SOFTMAX", effect="wrong")

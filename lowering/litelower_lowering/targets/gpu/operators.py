@@ -94,8 +94,10 @@ def tensor_types(op: str) -> tuple[frozenset[str], frozenset[str]]:
         read = written = _SIGNED | {"bool"}
     elif op in ("REDUCE_ALL", "REDUCE_ANY"):
         read = written = {"bool"}
-    elif op in ("ARG_MAX", "TOPK_V2"):
-        written = {"int32"} | (written if op == "TOPK_V2" else set())
+    elif op == "ARG_MAX":
+        read, written = read | {"int32"}, {"int32"}
+    elif op == "TOPK_V2":
+        written |= {"int32"}
     elif op in ("EMBEDDING_LOOKUP", "ONE_HOT", *TRANSFORMER_COMPOSITES):
         read |= {"int32"}
     more = (_SIGNED if op in _ON_INTEGERS else set()) | (

@@ -35,8 +35,9 @@ _STATIC = CONSTRAINTS.state(
 _BUILT_IN_CUSTOM = names(
     "AudioSpectrogram Mfcc NumericVerify TFLite_Detection_PostProcess aeq.hadamard_rotation"
 )
-_WITHOUT_FLOAT16 = REDUCTIONS + names(
-    "ABS BATCH_MATMUL CEIL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED LOG RSQRT SQRT SQUARE"
+_WITHOUT_FLOAT16 = names(
+    "ABS BATCH_MATMUL CEIL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED LOG MEAN REDUCE_MAX "
+    "REDUCE_MIN REDUCE_PROD RSQRT SQRT SQUARE"
 )
 # The inputs that a kernel must know to size its outputs.
 _SIZING: dict[str, tuple[int, ...]] = {

@@ -212,12 +212,18 @@ def _transposed_convolution(node: Offer) -> Iterator[str]:
         yield from _one_scale(node.input(1))
 
 
-@_rule("BATCH_MATMUL", fix="swap and transpose the operands")
+@_rule("BATCH_MATMUL", fix="put a constant on the right, and tile a batch that is broadcast")
 def _matrix_product(node: Offer) -> Iterator[str]:
-    """The left operand is computed."""
+    """The left operand is computed. Both have the same batch axes, unless the right one is a
+    constant matrix."""
     yield from _computed(node, role="left operand")
     if node.input(1).is_constant:
         yield from _stored(node.input(1), "right operand", *_WEIGHTS)
+    left, right = node.operands
+    batches = {(1, 1, *value.shape[:-2])[-2:] for value in (left, right)}
+    is_shared = right.is_constant and right.rank == 2
+    if len(batches) > 1 and not is_shared and not (left.dynamic or right.dynamic):
+        yield f"the GPU does not broadcast the batches of {left} and {right}"
 
 
 @_rule("DEQUANTIZE")
