@@ -49,7 +49,7 @@ class GpuRewriter:
             if specs and all(_is_taken(editor, spec) for spec in specs):
                 editor.replace(step, specs, "rewrite", "became RESHAPE")
         elif is_composite:
-            if specs := inlined(step, lambda inner: None) or []:
+            if specs := inlined(step, lambda inner: None):
                 message = f"became the {len(specs)} nodes of {step.options['name']}"
                 editor.replace(step, specs, "rewrite", message)
         elif step.name in FORMS and all(v.size for v in (*step.operands, *step.outputs)):

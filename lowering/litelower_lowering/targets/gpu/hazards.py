@@ -43,19 +43,11 @@ def _computed_data(node: Spec) -> Iterator[str]:
             yield f"{_CRASHES} on the constant {value}"
 
 
-@CONSTRAINTS.rule("CUMSUM", effect="fails", fix="count the axis from the front")
+@CONSTRAINTS.rule("CUMSUM", "TRANSPOSE", effect="fails", fix="count the axis from the front")
 def _negative_axis(node: Spec) -> Iterator[str]:
-    """The axis is not negative, at rank 3 or 4."""
-    if (axis := node.input(1).ints()[0]) < 0 and node.input().rank > 2:
+    """No axis is negative, at rank 3 or 4."""
+    if (axis := min(node.input(1).ints())) < 0 and node.input().rank > 2:
         yield f"{_CRASHES} on the axis {axis}"
-
-
-@CONSTRAINTS.rule("EMBEDDING_LOOKUP", effect="fails", fix="quantize the table by rows")
-def _table_blocks(node: Spec) -> Iterator[str]:
-    """The table is not quantized in blocks."""
-    quant = node.input(1).quant
-    if quant and quant.block:
-        yield f"{_CRASHES} on a table that is quantized in blocks"
 
 
 @CONSTRAINTS.rule("DEPTHWISE_CONV_2D", effect="fails", fix="make the filter a constant")

@@ -58,14 +58,14 @@ NEWEST_VERSIONS = {
     **dict.fromkeys((*UNARY, *BINARY, *RELUS), 2),
     **dict.fromkeys(names("CUMSUM ONE_HOT PRELU RESHAPE SELECT SELECT_V2 TOPK_V2"), 1),
     **dict.fromkeys(names("AVERAGE_POOL_2D MAX_POOL_2D SPACE_TO_DEPTH STRIDED_SLICE"), 2),
-    **dict.fromkeys(names("DEQUANTIZE FLOOR_DIV GELU TRANSPOSE_CONV"), 3),
+    **dict.fromkeys(names("FLOOR_DIV GELU GREATER TRANSPOSE_CONV"), 3),
     **dict.fromkeys(names("RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR"), 3),
     **dict.fromkeys(names("LSTM MAXIMUM MINIMUM QUANTIZE SOFTMAX"), 4),
     **dict.fromkeys(("ABS", *PADS), 5),
-    **dict.fromkeys(names("ADD ADD_N CONCATENATION CONV_2D DEPTHWISE_CONV_2D"), 6),
+    **dict.fromkeys(names("ADD ADD_N CONCATENATION CONV_2D DEPTHWISE_CONV_2D DEQUANTIZE"), 6),
     **dict.fromkeys(("MUL", "SLICE"), 8),
     "TRANSPOSE": 9,
-    "FULLY_CONNECTED": 14,
+    "FULLY_CONNECTED": 17,
 }
 
 _SIGNED = {"int8", "int16", "int32"}

@@ -98,6 +98,14 @@ def _cpu_kernel(site: Site) -> Iterator[str]:
         yield f"LiteRT's own kernel for {site.op}, which it prepares first, has no float16"
 
 
+@CONSTRAINTS.rule("EMBEDDING_LOOKUP", effect="fails", fix="quantize the table by rows")
+def _table_blocks(site: Site) -> Iterator[str]:
+    """The table is not quantized in blocks."""
+    quant = site.input(1).quant
+    if quant and quant.block:
+        yield "the GPU delegate crashes as it looks at a table that is quantized in blocks"
+
+
 def prepare(graph: DeclaredGraph) -> set[int]:
     """Size the graph's values, and put what stops LiteRT into its `left_out`.
 
