@@ -49,9 +49,9 @@ class GpuRewriter:
             if specs and all(_is_taken(editor, spec) for spec in specs):
                 editor.replace(step, specs, "rewrite", "became RESHAPE")
         elif is_composite:
-            if specs := inlined(step, lambda inner: None):
-                message = f"became the {len(specs)} nodes of {step.options['name']}"
-                editor.replace(step, specs, "rewrite", message)
+            if parts := inlined(step, lambda inner: None):
+                message = f"became the {len(parts)} nodes of {step.options['name']}"
+                editor.replace(step, parts, "rewrite", message)
         elif step.name in FORMS and all(v.size for v in (*step.operands, *step.outputs)):
             self._restate(editor, step, known)
 
