@@ -24,15 +24,10 @@ from ai_edge_litert.interpreter import Interpreter as StockInterpreter  # noqa: 
 import litelower  # noqa: E402
 from litelower.tools.bench.timing import race, whole_call  # noqa: E402
 from litelower_lowering.backends.jit import targets  # noqa: E402
+from litelower_models.format.reader import read_model  # noqa: E402
 
 # The geometric mean and the worst model that are aimed at, by suite and thread count.
-TARGETS = {
-    ("quantized", 1): (2.5, 1.2),
-    ("float", 1): (1.5, 1.0),
-    ("small", 1): (2.0, 1.0),
-    ("quantized", 2): (1.8, 0.95),
-    ("float", 2): (1.8, 0.95),
-}
+TARGETS = {("quantized", 1): (3.0, 1.3), ("float", 1): (1.67, 1.05), ("small", 1): (4.26, 1.1)}
 
 
 def models_in(name):
@@ -97,9 +92,19 @@ def distance(actual, expected):
     return max(np.linalg.norm(a - b) / (np.linalg.norm(b) or 1) for a, b in pairs)
 
 
+def inputs_for(path):
+    """Those that `make_modern.py` saved beside the model, or else random ones."""
+    if not path.with_suffix(".npz").exists():
+        return litelower.random_inputs(path)
+    model = read_model(path, mapped=True)
+    (signature,), archive = model.signatures, np.load(path.with_suffix(".npz"))
+    names = {index: name for name, index in signature.inputs.items()}
+    return [archive[f"{signature.key}/{names[index]}"] for index in model.subgraphs[0].inputs]
+
+
 def measure(path, options):
     """Median seconds by engine, and how far our first outputs are from LiteRT's."""
-    inputs, calls, first = litelower.random_inputs(path), {}, {}
+    inputs, calls, first = inputs_for(path), {}, {}
     for name in options.peers.split(","):
         try:
             call = PEERS[name](path, inputs, options)

@@ -1,4 +1,4 @@
-"""Vector exp, log, tanh and erf in float32, within a few ulp and right at infinities and NaN.
+"""Vector exp, log, tanh and the like in float32, within a few ulp and right at infinities and NaN.
 
 The polynomials are minimax fits of the relative error, from the constant term up.
 """
@@ -20,11 +20,13 @@ _LOWEST_NORMAL_POWER = -87.3
 # (exp(r) - 1) / r and (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2
 _EXP = (0.999999702, 0.499991506, 0.166676357, 0.0418979302, 0.00829031412)
 _EXPM1 = (0.49999997, 0.166665435, 0.0416672006, 0.008366514, 0.00138825213)
-# log(erfc(a)) / a for 0 <= a <= 4
-_LOG_ERFC = (
-    -1.12837923, -0.636616468, -0.102814414, 0.0193217136, -0.000205713077, -0.00125174888,
-    0.000381001475, -4.07080479e-05,
+# log2 of the normal distribution's tail beyond a, up to _LONGEST_TAIL, and 2^f for |f| <= 1/2
+_LOG_TAIL = (
+    -1.00000013, -1.15112607, -0.458997549, -0.0531434409, 0.0079423675, -0.000739878884,
+    3.11883891e-05,
 )  # fmt: skip
+_EXP2 = (1.00000007, 0.693146967, 0.240221196, 0.0555071328, 0.00967554668, 0.00132764872)
+_LONGEST_TAIL = 5.6
 # (log(1 + f) - f) / f^2 for 1 + f between the square roots of 1/2 and 2
 _LOG1P = (
     -0.499999911, 0.333339512, -0.250017554, 0.199620724, -0.1657051, 0.149179786, -0.143075079,
@@ -85,9 +87,15 @@ def tanh(x: Vec) -> Vec:
     return (below / (below + 2)).intrinsic("copysign", x)
 
 
-def erf(x: Vec) -> Vec:
-    size = x.intrinsic("fabs").at_most(4)
-    return _expm1(size * _polynomial(size, _LOG_ERFC)).intrinsic("copysign", x)
+def normal_cdf(x: Vec) -> Vec:
+    """Within 3e-7. NaN gives 1, as GELU multiplies this by its argument."""
+    size = x.intrinsic("fabs")
+    power = _polynomial(size, _LOG_TAIL)
+    shifted = power + _ROUNDER
+    fraction = _polynomial(power - (shifted - _ROUNDER), _EXP2).bits_as("i32")
+    tail = (fraction + shifted.bits_as("i32").binary("shl", _MANTISSA_BITS)).bits_as("float")
+    tail = size.compare("slt", _LONGEST_TAIL).select(tail, 0)
+    return x.compare("slt", 0).select(tail, x.like(1) - tail)
 
 
 def log(x: Vec) -> Vec:

@@ -36,7 +36,7 @@ _OPERATIONS: dict[str, Callable[..., Vec]] = {
     "log": elementary.log,
     "logistic_divisor": elementary.logistic_divisor,
     "tanh": elementary.tanh,
-    "erf": elementary.erf,
+    "normal_cdf": elementary.normal_cdf,
     "sin": elementary.sine,
     "cos": partial(elementary.sine, is_cosine=True),
     "expm1": elementary.expm1_of_negative,

@@ -11,7 +11,18 @@ from litelower_lowering.backends.jit.ir.views import View
 
 _TESTS = frozenset({"slt", "sle", "sgt", "sge", "eq", "ne", "sign_bit"})
 _SLOW = {
-    1: ("exp", "expm1", "log", "logistic_divisor", "tanh", "erf", "sqrt", "sin", "cos", "tabled"),
+    1: (
+        "exp",
+        "expm1",
+        "log",
+        "logistic_divisor",
+        "tanh",
+        "normal_cdf",
+        "sqrt",
+        "sin",
+        "cos",
+        "tabled",
+    ),
     2: ("div", "pow", "atan2", "quotient", "floor_of_quotient", "remainder", "integer_power"),
 }
 _QUICK = {

@@ -43,6 +43,10 @@ class TiledAttention(Attention):
         rows, lanes, costs = self.out.shape[-2], target.lanes, target.costs
         fitting = _LARGEST_STACK_BYTES // (4 * lanes * (self.keys.shape[-1] + self.out.shape[-1]))
 
+        most = (
+            min(max(BLOCK // lanes, 2), 4) if self.ceilings else 4
+        )  # a taller tile skips fewer blocks
+
         def tile(vectors: int) -> QueryTile:
             scalars = floor_power_of_two(
                 min((target.registers - vectors - 1) // (vectors + target.by_lane), 8)
@@ -55,7 +59,9 @@ class TiledAttention(Attention):
             step = max(products + loads * costs.decode_cycles, costs.product_latency)
             return step / tile.scalars * -(-rows // (tile.vectors * lanes))
 
-        return sorted(map(tile, range(1, max(min(rows // lanes, fitting, 4), 1) + 1)), key=cycles)
+        return sorted(
+            map(tile, range(1, max(min(rows // lanes, fitting, most), 1) + 1)), key=cycles
+        )
 
     def steady_choice(self, target: Target) -> QueryTile:
         return max(tile for tile in self.candidates(target) if tile.vectors <= 2)

@@ -37,6 +37,7 @@ from litelower_lowering.backends.jit.targets import Target
 from litelower_models.graph import Array, Shape
 
 _FETCHING_ROWS = 8
+_STREAMED_STEPS = 8
 _UNROLLED_PRODUCTS = 32
 
 
@@ -50,6 +51,15 @@ class TileCode(NamedTuple):
     factors: dots.Factors
     multiplier: dots.Dots
     panels: Panels | None = None
+
+
+class Run(NamedTuple):
+    """Neighbouring steps: their coordinates in the source, and how many steps precede them."""
+
+    at: Sequence[Index]
+    inputs_before: Index
+    factors_before: Index
+    steps_before: Index  # in the whole sum
 
 
 @dataclass(eq=False)
@@ -128,6 +138,7 @@ class ContractionKernel(JitKernel):
             has_offset=isinstance(weights, Filter) and weights.needs_offset(buffer.storage),
             is_packed=isinstance(weights, Filter) and weights.narrow in PACKED_BITS,
             sum_registers=self.sum_registers,
+            is_far=isinstance(weights, Filter) and weights.is_far,
         )
 
     def apply(self, choice: RegisterTile, target: Target) -> Self:
@@ -254,6 +265,14 @@ class ContractionKernel(JitKernel):
 
         storage, (rows, _, fold, _) = self.source.buffer.storage, self.choice
         kind = dots.kind_of_dots(frame.target, storage, fold, rows, bool(layout and layout.bits))
+        if (
+            kind is dots.Dots
+            and rows == self.choice.vectors == self.sum_registers == 1
+            and self.fetching_rows
+            and layout
+            and not layout.has_offset
+        ):
+            kind = dots.Chains
         multiplier = kind(frame.target, storage, fold, rows, self.source.strides[-1] == 1)
         tile = TileCode(row, pixels, group, block, factors, multiplier)
         initial = [code.constant(0, summed, lanes if layout else per_vector)] * len(firsts)
@@ -288,7 +307,9 @@ class ContractionKernel(JitKernel):
         steps = -(-self.source.shape[-1] // self._advance)
         with self.each_run(frame, tile.multiplier.begin(sums)) as (at, run, registers):
             before = run * (self.layout.steps if self.layout else steps)
-            registers[:] = self.add_steps(frame, tile, registers, (at, before), Index(), steps)
+            registers[:] = self.add_steps(
+                frame, tile, registers, Run(at, Index(), before, before), steps
+            )
         return tile.multiplier.end(registers, sums)
 
     @property
@@ -297,39 +318,35 @@ class ContractionKernel(JitKernel):
         return self.choice.fold * 4 // self.source.buffer.item_bytes
 
     def add_steps(
-        self,
-        frame: Frame,
-        tile: TileCode,
-        sums: list[Vec],
-        run: tuple[Sequence[Index], Index],
-        first: Index,
-        count: int,
+        self, frame: Frame, tile: TileCode, sums: list[Vec], run: Run, count: int
     ) -> list[Vec]:
-        """Add `count` steps of a run, which is given by its coordinates and the steps before it."""
-        code, source, layout, (at, before) = frame.code, self.source, self.layout, run
+        code, source, layout = frame.code, self.source, self.layout
 
         def inputs(step: Index) -> Iterator[Vec]:
-            for pixel in tile.pixels:
-                yield frame.address(source, [*pixel, tile.group, *at, step * self._advance])
+            place = (run.inputs_before + step) * self._advance
+            return (
+                frame.address(source, [*pixel, tile.group, *run.at, place]) for pixel in tile.pixels
+            )
 
         def add(sums: list[Vec], steps: Sequence[Index]) -> list[Vec]:
             with code.scope():
-                self.fetch_next(tile, [before + step for step in steps])
+                self.fetch_next(tile, [run.steps_before + step for step in steps])
                 return tile.multiplier.add(
-                    sums, steps, inputs, lambda step: tile.factors(before + step)
+                    sums, steps, inputs, lambda step: tile.factors(run.factors_before + step)
                 )
 
         most = max(_UNROLLED_PRODUCTS // len(sums), 1)
         unroll = count if count <= 2 * most else floor_power_of_two(most)
         if len(sums) == len(tile.pixels) > 6:  # LLVM spills the sums of a tall, unrolled tile
             unroll = 1
+        unroll = min(unroll, _STREAMED_STEPS) if self.fetching_rows else unroll
         together = max(tile.multiplier.together, layout.fields if layout else 1)
         unroll = together if together > 4 else unroll + -unroll % together
         if whole := count - count % unroll:
             with code.loop(0, whole, unroll, sums) as loop:
-                loop.carried = add(loop.carried, [first + loop.index + i for i in range(unroll)])
+                loop.carried = add(loop.carried, [loop.index + i for i in range(unroll)])
             sums = loop.carried
-        return add(sums, [first + i for i in range(whole, count)]) if whole < count else sums
+        return add(sums, [Index(None, i) for i in range(whole, count)]) if whole < count else sums
 
     def fetch_next(self, tile: TileCode, steps: Sequence[Index]) -> None:
         """The first few tiles that use some weights each ask for a part of the next ones."""
@@ -369,13 +386,21 @@ class BlockContraction(ContractionKernel):
         )
         with code.loop(0, layout.blocks, 1, sums) as block:
             zeros = [code.constant(0, element, layout.lanes)] * len(sums)
-            parts, first = tile.multiplier.begin(zeros), block.index * steps
-            parts = self.add_steps(frame, tile, parts, ((), Index()), first, steps)
+            scales, panels = tile.panels.in_block(block.index)
+            own = tile._replace(factors=panels.weights)
+            parts = self.add_steps(
+                frame,
+                own,
+                tile.multiplier.begin(zeros),
+                Run((), block.index * steps, Index(), block.index * steps),
+                steps,
+            )
             parts = tile.multiplier.end(parts, zeros)
-            scales = tile.panels.scales(block.index) * len(tile.pixels)
             block.carried = [
                 part.cast("sitofp", "float").fma(scale, total)
-                for part, scale, total in zip(parts, scales, block.carried, strict=True)
+                for part, scale, total in zip(
+                    parts, scales * len(tile.pixels), block.carried, strict=True
+                )
             ]
         return block.carried
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import product
 from typing import ClassVar
 
@@ -101,6 +102,33 @@ class Dots:
         # The operand that may be one lane is the last.
         pair = (factor, row) if self.target.by_lane else (row, factor.bits_as(element))
         return code.call(name, [total, *pair], total.element, total.lanes)
+
+
+class Chains(Dots):
+    """For a tile of one sum. Steps take turns among several registers, so that none waits."""
+
+    _COUNT = 4
+
+    @property
+    def together(self) -> int:
+        return self._COUNT
+
+    def begin(self, sums: Sequence[Vec]) -> list[Vec]:
+        return [*sums, *[sums[0].like(0)] * (self._COUNT - 1)]
+
+    def end(self, registers: Sequence[Vec], sums: Sequence[Vec]) -> list[Vec]:
+        return [reduce(Vec.__add__, registers)]
+
+    def add(
+        self, registers: list[Vec], steps: Sequence[Index], inputs: Inputs, factors: Factors
+    ) -> list[Vec]:
+        turns = list(registers)
+        for number, (step, (row,)) in enumerate(
+            zip(steps, self._inputs(steps, inputs), strict=True)
+        ):
+            (factor,), turn = factors(step), number % self._COUNT
+            turns[turn] = self.multiply_add(turns[turn], row, factor)
+        return turns
 
 
 class ShortSums(Dots):

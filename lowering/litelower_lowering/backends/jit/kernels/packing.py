@@ -1,13 +1,15 @@
 """Lay constant weights out in the order in which a contraction reads them.
 
-Each vector of channels has a panel: its biases, the scales of its blocks, and then a vector of
-weights for each step along the depth. A register tile reads several panels side by side, so tiles
-of every shape share one packing. Weights below a byte stay so: each byte holds several steps'.
+Each vector of channels has a panel: its biases, and then a vector of weights for each step along
+the depth. A register tile reads several panels side by side, so tiles of every shape share one
+packing. Weights below a byte stay so: each byte holds several steps'. Where blocks have scales,
+a vector of those precedes the blocks that it serves, so that a panel is read strictly in order.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -23,6 +25,7 @@ from litelower_lowering.execution.weights import Shelf
 from litelower_models.graph import Array
 
 PACKED_BITS = {"int4": 4, "int2": 2}
+_STREAM_LEAD = 1024
 _SLAB_ELEMENTS = 2**18  # packed at a time, so that the steps of packing stay in the cache
 
 
@@ -88,6 +91,11 @@ class PanelLayout(NamedTuple):
         return 8 // (self.bits or 8)
 
     @property
+    def step_bytes(self) -> int:
+        """Of the steps that share their bytes."""
+        return 4 * self.lanes * BYTES[self.stored] // BYTES[self.element]
+
+    @property
     def shift(self) -> int:
         """By how many bits the products are too large."""
         return 0 if self.stays_small else 8 - (self.bits or 8)
@@ -110,17 +118,26 @@ class Panels:
             return [self._code.constant(0, element, self._layout.lanes)] * len(self._starts)
         return self._load(Index(), element, self._layout.lanes)
 
-    def scales(self, block: Index) -> list[Vec]:
-        lanes, element = self._layout.lanes, self._layout.scale
-        assert element is not None
-        stored = self._load(block * (lanes * BYTES[element]) + 4 * lanes, element, lanes)
-        return [each.cast("fpext", "float") for each in stored]
+    def in_block(self, block: Index) -> tuple[list[Vec], Panels]:
+        """The scales of a block, and panels whose steps count from its first."""
+        layout, vector_bytes = self._layout, 4 * self._layout.lanes
+        assert layout.scale is not None
+        together = 4 // BYTES[layout.scale]
+        weights = layout.steps // layout.blocks * layout.step_bytes // layout.fields
+        number, place = divmod(block, together)
+        start = number * (vector_bytes + together * weights)
+        at = start + place * (vector_bytes // together) + layout.body_start
+        scales = [
+            each.cast("fpext", "float") for each in self._load(at, layout.scale, layout.lanes)
+        ]
+        moved, distance = copy(self), start + place * weights + vector_bytes
+        moved._starts = [(self._code.address(base, distance), at) for base, at in self._starts]
+        return scales, moved
 
     def weights(self, step: Index) -> list[Vec]:
         """The variable part of `step` is a multiple of the layout's `fields`."""
         layout = self._layout
-        count = 4 * layout.lanes // BYTES[layout.element]
-        nbytes = count * BYTES[layout.stored]
+        count, nbytes = 4 * layout.lanes // BYTES[layout.element], layout.step_bytes
         number, field = divmod(step.constant, layout.fields)
         at = Index(step.variable) * (nbytes // layout.fields) + (
             number * nbytes + layout.body_start
@@ -130,7 +147,9 @@ class Panels:
     def fetch_next(self, steps: Sequence[Index], total: int, part: Index, parts: int) -> None:
         """Ask for one part of the next panels, a little at each of the `total` steps."""
         rate = -(-self._bytes // (parts * total))
-        ahead = part * (self._bytes // parts) + steps[0] * rate + self._bytes
+        # One panel that one tile reads is a plain stream, which a further request would disturb.
+        distance = _STREAM_LEAD if parts == len(self._starts) == 1 else self._bytes
+        ahead = part * (self._bytes // parts) + steps[0] * rate + distance
         for line in range(0, rate * len(steps), ALIGNMENT):
             self._code.prefetch(self._code.address(self._first, ahead + line))
 
@@ -202,18 +221,19 @@ class _Packer:
         weights, lanes, element = self._weights, self._lanes, ELEMENTS[self._source.storage]
         stored = {None: element, "float16": "half"}.get(weights.narrow, "i8")
         steps = -(-self._run // (self._advance * self._fields)) * self._fields
-        scales, scale = weights.block_scales, None
-        start = vector_bytes = 4 * lanes
-        if scales is not None:
-            scale = "half" if scales.dtype == np.float16 else "float"
-            start += lanes * scales[0].nbytes + -lanes * scales[0].nbytes % vector_bytes
-        size = start + runs * steps // self._fields * vector_bytes * BYTES[stored] // BYTES[element]
-        has_offset = weights.needs_offset(self._source.storage)
-        return PanelLayout(
-            lanes, vectors, steps, start, size + -size % vector_bytes, has_offset, element, stored,
-            weights.bias is not None or self._source.zero != 0,
-            1 if scales is None else scales.shape[1], scale, self._bits, self._stays_small,
+        scales, vector_bytes = weights.block_scales, 4 * lanes
+        has_bias = weights.bias is not None or self._source.zero != 0
+        layout = PanelLayout(
+            lanes, vectors, steps, vector_bytes * has_bias, 0,
+            weights.needs_offset(self._source.storage), element, stored, has_bias, 1, None,
+            self._bits, self._stays_small,
         )  # fmt: skip
+        size = runs * steps // self._fields * layout.step_bytes
+        if scales is not None:
+            blocks, together = scales.shape[1], 4 // scales.itemsize
+            size += -(-blocks // together) * vector_bytes
+            layout = layout._replace(blocks=blocks, scale="half" if together == 2 else "float")
+        return layout._replace(panel_bytes=layout.body_start + size + -size % vector_bytes)
 
     def _fill(self, layout: PanelLayout, panels: Array, values: Array, channels: Array) -> None:
         """`values` is [groups, vectors, channels of a vector, runs, run]."""
@@ -224,24 +244,53 @@ class _Packer:
             sums = np.einsum("gvcrk->gvc", values, dtype=np.int32).astype(np.int64)
             biases = biases - source.zero * (sums - values[0, 0, 0].size * weights.zero_point)
         is_float = "float" in source.storage or layout.scale
-        panels[..., :head].view(np.float32 if is_float else np.int32)[..., :: self._fold] = biases
+        if layout.has_bias:
+            panels[..., :head].view(np.float32 if is_float else np.int32)[..., :: self._fold] = (
+                biases
+            )
         if weights.block_scales is not None:
-            scales = weights.block_scales[channels].swapaxes(1, 2).reshape(len(channels), -1)
-            panels[..., head : head + scales[0].nbytes].view(scales.dtype)[...] = scales
+            self._fill_blocks(layout, panels[0], values, weights.block_scales[channels])
+            return
         if not weights.narrow and source.storage not in ("int8", "uint8"):
             values = _widened(values, weights.zero_point, source.storage)
         self._fill_body(layout, panels, values)
 
     def _fill_body(self, layout: PanelLayout, panels: Array, values: Array) -> None:
+        items = self._items(layout, values)
+        body = panels[..., layout.body_start :][..., : items[0, 0].nbytes].view(items.dtype)
+        body.reshape(*panels.shape[:2], *items.shape[2:])[...] = items
+
+    def _fill_blocks(
+        self, layout: PanelLayout, panels: Array, values: Array, scales: Array
+    ) -> None:
+        """For one group. The last scales may serve fewer blocks than they have room for."""
+        (items,), together = self._items(layout, values), 4 // scales.itemsize
+        items, scales = (
+            items.reshape(len(items), layout.blocks, -1, layout.lanes),
+            scales.swapaxes(1, 2),
+        )
+        body, first = panels[:, layout.body_start :], 0
+        for count, size in ((layout.blocks // together, together), (layout.blocks % together, 1)):
+            nbytes, chosen = (
+                4 * layout.lanes + size * items[0, 0].nbytes,
+                slice(first, first + count * size),
+            )
+            parts = body[:, : count * nbytes].reshape(len(body), count, nbytes)
+            for part, content in ((parts, scales), (parts[..., 4 * layout.lanes :], items)):
+                shape = (len(body), count, size, *content.shape[2:])
+                room = part[..., : size * content[0, 0].nbytes].view(content.dtype)
+                room.reshape(shape)[...] = content[:, chosen].reshape(shape)
+            body, first = body[:, count * nbytes :], chosen.stop
+
+    def _items(self, layout: PanelLayout, values: Array) -> Array:
+        """[groups, vectors, steps, channels of a vector], of all that a channel has in a step."""
         if missing := layout.steps * self._advance - self._run:
             values = np.pad(values, [(0, 0)] * 4 + [(0, missing)])
         flat = np.ascontiguousarray(values).reshape(*values.shape[:3], -1)
-        item = self._advance * flat.itemsize  # all that a channel has in one step
+        item = self._advance * flat.itemsize
         if bits := self._bits:
             flat = self._in_fields(flat + np.int8(self._stays_small << bits - 1), bits, item)
-        items = flat.view(f"u{item}" if item <= 8 else f"V{item}").swapaxes(2, 3)
-        body = panels[..., layout.body_start :][..., : items[0, 0].nbytes].view(items.dtype)
-        body.reshape(*panels.shape[:2], *items.shape[2:])[...] = items
+        return flat.view(f"u{item}" if item <= 8 else f"V{item}").swapaxes(2, 3)
 
     def _in_fields(self, flat: Array, bits: int, item: int) -> Array:
         word = min(item, 8)

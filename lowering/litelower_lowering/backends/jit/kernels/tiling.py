@@ -12,6 +12,7 @@ from litelower_lowering.backends.jit.kernels.base import balanced, floor_power_o
 from litelower_lowering.backends.jit.targets import Target
 
 _MOST_ROWS, _MOST_VECTORS = 12, 12
+_MOST_STREAMED_ROWS = 4
 _MOST_SCATTERED_ROWS = 8  # each takes a general register
 _SHORT_LINE, _USUAL_LENGTH = 24, 27720  # every height of a tile divides the second
 # These only break ties. A second loop body takes time to compile, and an odd number of vectors
@@ -44,15 +45,22 @@ class Problem(NamedTuple):
     has_offset: bool  # one more vector sums the products of the weights' zero point
     is_packed: bool  # weights below a byte need a mask, and registers to be unpacked from
     sum_registers: int  # two where each block's sums are scaled into the totals
+    is_far: bool  # whether its weights come from memory
 
 
 @lru_cache(1024)
 def ranked_tiles(problem: Problem, target: Target) -> list[RegisterTile]:
-    return sorted(_tiles(problem, target), key=partial(_cycles, problem, target))
+    tiles = sorted(_tiles(problem, target), key=partial(_cycles, problem, target))
+    if problem.is_far and problem.lines * problem.length <= _MOST_STREAMED_ROWS:
+        # A processor fetches one stream of weights a fifth more quickly than several short ones.
+        tiles.sort(key=lambda tile: tile.vectors > 1)
+    return tiles
 
 
 def steady_tile(problem: Problem, target: Target) -> RegisterTile:
     """The same for nearly every number of pixels, where the best one changes with each."""
+    if problem.lines * problem.length <= _MOST_STREAMED_ROWS:
+        return ranked_tiles(problem, target)[0]
     is_scattered = problem.may_scatter and problem.lines > 1 and problem.length < _SHORT_LINE
     usual = problem._replace(lines=1 + is_scattered, length=_USUAL_LENGTH)
     # Floats are added in another order at another fold.

@@ -48,7 +48,7 @@ def gelu(x: Expr, approximate: bool) -> Expr:
     if approximate:  # (1 + tanh(u)) / 2 is the logistic function of 2u
         factor = 2 * math.sqrt(2 / math.pi)
         return x / (x * (x * x * (0.044715 * factor) + factor)).apply("logistic_divisor")
-    return x * ((x * math.sqrt(0.5)).apply("erf") * 0.5 + 0.5)
+    return x * x.apply("normal_cdf")
 
 
 def _absolute(x: Expr) -> Expr:

@@ -58,4 +58,4 @@ def _may_be_sparse(weights: Value) -> bool:
     if not isinstance(source, Stored) or source.tensor.data is None:
         return False
     sample = source.tensor.data[:_SAMPLED_BYTES]
-    return source.tensor.sparsity is not None or np.count_nonzero(sample) < sample.size / 2
+    return bool(source.tensor.sparsity or np.count_nonzero(sample) < sample.size / 2)
