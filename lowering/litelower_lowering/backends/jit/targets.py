@@ -87,6 +87,11 @@ class Target:
         return "pmadd" in self.dots[0][1]
 
     @property
+    def optional_features(self) -> tuple[str, ...]:
+        """Those that it uses where this processor has them. They change no result."""
+        return ("avx512vbmi",) if "avx512bw" in self.features else ()
+
+    @property
     def by_lane(self) -> bool:
         """Whether a multiplication can take one lane of a register for all of its own."""
         return self.architecture == "aarch64"
@@ -180,7 +185,11 @@ def runnable_targets() -> tuple[Target, ...]:
     )
     architecture, present = processor.architecture(), processor.features()
     return tuple(
-        replace(target, cache_bytes=_private_cache_bytes() or target.cache_bytes)
+        replace(
+            target,
+            features=(*target.features, *filter(present.__contains__, target.optional_features)),
+            cache_bytes=_private_cache_bytes() or target.cache_bytes,
+        )
         for target in TARGETS
         if target.architecture == architecture and present.issuperset(target.features)
     )

@@ -23,9 +23,21 @@ def look_up(target: Target, entries: bytes, indices: Vec) -> Vec:
     is_wide = "avx512bw" in target.features and indices.lanes >= 16 and target.lanes == 16
     width = 64 if is_wide else target.shuffle.bytes
     method = _look_up_words if is_wide else partial(_look_up, target)
+    if is_wide and "avx512vbmi" in target.features:
+        method = _look_up_bytes
     whole = indices.repeat(-(-indices.lanes // width) * width)
     parts = (whole.pick(range(start, start + width)) for start in range(0, whole.lanes, width))
     return join([method(entries, part) for part in parts]).pick(range(indices.lanes))
+
+
+def _look_up_bytes(entries: bytes, indices: Vec) -> Vec:
+    code, quarters = indices.code, np.frombuffer(entries, np.int8).reshape(4, 64)
+    a, b, c, d = (code.constants(quarter.tolist(), "i8") for quarter in quarters)
+    low, high = (
+        code.call("llvm.x86.avx512.vpermi2var.qi.512", [left, indices, right], "i8", 64)
+        for left, right in ((a, b), (c, d))
+    )
+    return indices.compare("slt", 0).select(high, low)
 
 
 def _look_up_words(entries: bytes, indices: Vec) -> Vec:

@@ -22,8 +22,8 @@ _EXP = (0.999999702, 0.499991506, 0.166676357, 0.0418979302, 0.00829031412)
 _EXPM1 = (0.49999997, 0.166665435, 0.0416672006, 0.008366514, 0.00138825213)
 # log2 of the normal distribution's tail beyond a, up to _LONGEST_TAIL, and 2^f for |f| <= 1/2
 _LOG_TAIL = (
-    -1.00000013, -1.15112607, -0.458997549, -0.0531434409, 0.0079423675, -0.000739878884,
-    3.11883891e-05,
+    -1, -1.15111124, -0.459138996, -0.0527501117, 0.00748292149, -0.000489620968, -3.09133041e-05,
+    5.60534886e-06,
 )  # fmt: skip
 _EXP2 = (1.00000007, 0.693146967, 0.240221196, 0.0555071328, 0.00967554668, 0.00132764872)
 _LONGEST_TAIL = 5.6
@@ -88,7 +88,7 @@ def tanh(x: Vec) -> Vec:
 
 
 def normal_cdf(x: Vec) -> Vec:
-    """Within 3e-7. NaN gives 1, as GELU multiplies this by its argument."""
+    """Within 2e-7. NaN gives 1, as GELU multiplies this by its argument."""
     size = x.intrinsic("fabs")
     power = _polynomial(size, _LOG_TAIL)
     shifted = power + _ROUNDER

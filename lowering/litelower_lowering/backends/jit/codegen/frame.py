@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from litelower_lowering.backends.jit.codegen import byte_tables, division, elementary
+from litelower_lowering.backends.jit.codegen import byte_tables, division, elementary, narrowing
 from litelower_lowering.backends.jit.codegen.ir import Function, Index, Vec, join
 from litelower_lowering.backends.jit.codegen.lanes import gather, has_quick_gather
 from litelower_lowering.backends.jit.ir.expressions import Expr
 from litelower_lowering.backends.jit.ir.views import LOWEST, Buffer, View
 from litelower_lowering.backends.jit.targets import Target
+from litelower_models.format.storage import integer_range
 
 # Words of a call: the function, the distance to the next call, two ranges, then the pointers.
 ROWS, COLUMNS, POINTERS = 2, 4, 6
@@ -29,6 +30,7 @@ _OPERATIONS: dict[str, Callable[..., Vec]] = {
     "mul": Vec.__mul__,
     "div": Vec.__truediv__,
     "neg": Vec.__neg__,
+    "fraction": lambda value: value,
     "max": Vec.at_least,
     "min": Vec.at_most,
     "select": Vec.select,
@@ -154,7 +156,7 @@ class Frame:
         """Finish several results at a time, which hides latency and fills narrow vectors."""
         nodes = expr.nodes()
         is_long = expr.is_slow() or len(nodes) > 12
-        registers = 4 if is_long else 2 if view.buffer.item_bytes < 4 else 1
+        registers = 4 if is_long else max(4 // view.buffer.item_bytes, 1)
         is_looked_up = any(node.op == "load" and node.args for node in nodes)
         pending = sorted(results, key=lambda result: -result[0].width)
         while pending:
@@ -169,8 +171,12 @@ class Frame:
                 count *= 2
             places, produced = zip(*pending[:count], strict=True)
             stored = self._encoded(view.buffer, expr, places, join(produced))
-            for number, place in enumerate(places):
-                self.store(view, place, stored.pick(range(number * width, (number + 1) * width)))
+            first = 0
+            for number, place in enumerate(places, 1):
+                if number == count or not _follows(view, place, places[number]):
+                    whole = places[first]._replace(width=(number - first) * width)
+                    self.store(view, whole, stored.pick(range(first * width, number * width)))
+                    first = number
             del pending[:count]
 
     def store(self, view: View, place: Place, stored: Vec) -> None:
@@ -236,18 +242,30 @@ class Frame:
         low, high = expr.detail
         # Below the range of int32 the conversion still gives a very negative number; above, not.
         steps = self.evaluate(expr.args[0], *places, produced=produced)
-        whole = _capped(steps, high).to_nearest_integer()
-        if high - low > 255 or max(-low, high) > 2**14:
+        is_wide = high - low > 255 or max(-low, high) > 2**14
+        is_capped = is_wide or not expr.args[0].largest() < 2**31 - 2**12
+        whole = (_capped(steps, high) if is_capped else steps).to_nearest_integer()
+        if is_wide:
             return _plus(whole.at_least(low).resize(element), buffer.zero)
-        # Saturating at a type's own limits is one packing instruction.
-        short = _plus(whole.at_least(-(2**15)).at_most(2**15 - 1).resize("i16"), buffer.zero, True)
-        lowest = LOWEST[buffer.storage]
-        if element == "i8":
-            short = short.at_least(lowest).at_most(lowest + 255).resize("i8")
-        if low + buffer.zero == lowest:
-            return short
-        floor = _wrapped(low + buffer.zero, element)
-        return short.intrinsic("umax" if buffer.storage == "uint8" else "smax", floor)
+        stored = narrowing.saturated(self.target, whole, buffer.zero, buffer.storage)
+        sign, (least, most) = (
+            "u" if buffer.storage == "uint8" else "s",
+            integer_range(buffer.storage),
+        )
+        if low + buffer.zero > least:
+            stored = stored.intrinsic(f"{sign}max", _wrapped(low + buffer.zero, element))
+        if high + buffer.zero < most and not is_capped:
+            stored = stored.intrinsic(f"{sign}min", _wrapped(high + buffer.zero, element))
+        return stored
+
+
+def _follows(view: View, place: Place, other: Place) -> bool:
+    """Whether the second place's elements come right after those of the first."""
+    pairs = list(zip(place.coordinates, other.coordinates, view.strides, strict=False))
+    if view.strides[place.axis] != 1 or any(a.variable is not b.variable for a, b, _ in pairs):
+        return False
+    moved = (s * (b.constant - a.constant) for a, b, s in pairs if a.constant != b.constant)
+    return sum(moved) == place.width
 
 
 def _recoded(source: Buffer, stored: Vec, target: Buffer) -> Vec:
@@ -286,14 +304,8 @@ def _capped(value: Vec, high: int) -> Vec:
     return value.bits_as("i32").at_most(value.like(high).bits_as("i32")).bits_as("float")
 
 
-def _plus(value: Vec, amount: int, saturating: bool = False) -> Vec:
-    if not amount:
-        return value
-    return (
-        value.intrinsic("sadd.sat", amount)
-        if saturating
-        else value + _wrapped(amount, value.element)
-    )
+def _plus(value: Vec, amount: int) -> Vec:
+    return value + _wrapped(amount, value.element) if amount else value
 
 
 def _wrapped(number: int, element: str) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ _QUICK = {
         "cast",
         "bits",
         "half",
+        "fraction",
         "round",
         "lrint",
         "rint",
@@ -110,6 +112,13 @@ class Expr:
             self._nodes = list(dict.fromkeys(below))
         return [*self._nodes, self]
 
+    def largest(self) -> float:
+        """A bound on its magnitude. The operation "fraction" only promises one below a half."""
+        bounds: dict[Expr, float] = {}
+        for node in self.nodes():
+            bounds[node] = _bound(node, [bounds[arg] for arg in node.args])
+        return bounds[self]
+
     def is_slow(self) -> bool:
         """Whether it has an operation that takes many registers and a long time."""
         return any(node.op in _SLOW_OPS for node in self.nodes())
@@ -159,6 +168,22 @@ class Expr:
             )
             for node in numbers
         )
+
+
+def _bound(node: Expr, args: Sequence[float]) -> float:
+    if node.op == "constant":
+        return abs(float(node.detail))
+    if node.op == "round":
+        return float(max(map(abs, node.detail)))
+    if node.op == "load" and node.detail.buffer.limits:
+        return float(node.detail.buffer.largest)
+    if node.type == "int32":
+        return 2.0**31
+    if node.op in ("add", "sub"):
+        return sum(args)
+    if node.op in ("mul", "fma") and math.inf not in args:
+        return args[0] * args[1] + sum(args[2:])
+    return args[0] if node.op == "cast" else 0.5 if node.op == "fraction" else math.inf
 
 
 def constant(number: float, type: str = "float32") -> Expr:

@@ -289,7 +289,7 @@ class ContractionKernel(JitKernel):
             ]
             if layout.has_bias:
                 sums = [total + bias for total, bias in zip(sums, biases, strict=True)]
-        widest = 2 * lanes
+        widest = max(4 // self.out.buffer.item_bytes, 2) * lanes
         results = []
         for number, pixel in enumerate(pixels):
             line = sums[number * factor_count : (number + 1) * factor_count]

@@ -95,12 +95,21 @@ class DotWindow(WindowKernel):
             4 * len(self._bundles(rows)),
             4 * target.lanes // self.source.buffer.item_bytes,
         )
-        most = _STACK_BYTES // (column_bytes * self._read_columns(_FEWEST_COLUMNS))
-        together = channels if channels <= most else max(most - most % widest, widest)
+        products = rows * self.across.size * len(self._bundles(1))
+        counts = [
+            n
+            for n in (2, 3, 1)
+            if n * target.lanes <= channels and (n < 3 or products * n <= target.registers // 2 + 2)
+        ]
+        vectors = min(counts, key=lambda n: -(-channels // (n * target.lanes)) * (n + 0.3))
+        unit = vectors * target.lanes
+        most = max(
+            _STACK_BYTES // (column_bytes * self._read_columns(min(length, _FEWEST_COLUMNS))),
+            widest,
+            unit,
+        )
         together = (
-            min(balanced(-(-channels // widest), together // widest) * widest, together)
-            if together < channels
-            else channels
+            channels if channels <= most else balanced(-(-channels // unit), most // unit) * unit
         )
         room = _STACK_BYTES // (column_bytes * together) - self._read_columns(1)
         columns = max(room // self.across.stride + 1, 4)
@@ -112,13 +121,8 @@ class DotWindow(WindowKernel):
         )
         seen = min(*ends, self.source.shape[2]) if self._is_flat(together) else 1
         width = floor_power_of_two(min(widest, seen * together))
-        vectors = min(channels // target.lanes, 2)
-        products = rows * self.across.size * len(self._bundles(1))
-        pixels = (
-            1
-            if products * vectors <= target.registers // 2
-            else floor_power_of_two(min(chunk, target.registers // 8))
-        )
+        is_held = products * vectors <= target.registers // 2 + 2  # the weights, in registers
+        pixels = 1 if is_held else floor_power_of_two(min(chunk, target.registers // 8))
         return [DotTile(rows, pixels, vectors, together, width, columns)]
 
     def steady_choice(self, target: Target) -> DotTile:  # type: ignore[override]
@@ -293,13 +297,21 @@ class _DotWriter:
                             )
                             own = sums[term.row, i]
                             own[vector] = multiplier.multiply_add(own[vector], inputs, weights)
-                places = (
-                    Place((batch, y + row, x + pixel + i, first + channel), 3, width)
-                    for row, i in keys
+                results = (
+                    (
+                        Place(
+                            (batch, y + row, x + pixel + i, first + channel + start * lanes),
+                            3,
+                            count * lanes,
+                        ),
+                        join(own[start : start + count]),
+                    )
+                    for (row, i), own in sums.items()
+                    for start, count in (
+                        [(0, 2), (2, 1)] if tile.vectors == 3 else [(0, tile.vectors)]
+                    )
                 )
-                frame.write_all(
-                    kernel.out, kernel.expr, zip(places, map(join, sums.values()), strict=True)
-                )
+                frame.write_all(kernel.out, kernel.expr, results)
 
 
 def _woven(target: Target, rows: Sequence[Vec]) -> list[Vec]:

@@ -83,9 +83,18 @@ class Elementwise(JitKernel):
             for axis, stride in enumerate(view.strides[:-1])
             if stride == 1 and abs(view.strides[-1]) > 1
         ]
-        plain = [Vectors(floor_power_of_two(min(shape[-1], 4 * target.lanes)))]
+        widest = floor_power_of_two(min(shape[-1], 4 * target.lanes))
+        # The last vector of a row moves back, and so does some elements again.
+        widths = [width for width in (widest, widest // 2, widest // 4) if width >= target.lanes]
+        widths.sort(key=lambda width: -(-shape[-1] // width) * (width + target.lanes / 2))
+        plain = [Vectors(width) for width in widths or [widest]]
         is_short = len(self.expr.nodes()) <= _LONGEST_TRANSPOSED_CHAIN
         return squares + plain if is_short else plain
+
+    def steady_choice(self, target: Target) -> Vectors:
+        best = self.candidates(target)[0]
+        widest = floor_power_of_two(min(self.out.shape[-1], 4 * target.lanes))
+        return best if best.crossing is not None or self.looked_up() else Vectors(widest)
 
     def _lengthen_rows(self, target: Target) -> None:
         """Few channels would leave lanes idle, so repeat their constants over several pixels."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -41,6 +42,7 @@ from litelower_models.graph import Array, Shape
 
 _SIGNED_BYTES = ("int8", *PACKED_BITS)
 _LARGEST_WEIGHT = 128
+_LEAST_SHARED_OFFSET = 1024  # products for each lane and pixel
 _FEW_ROWS = 16  # up to here, reading the weights is a layer's cost
 _FEWEST_LEVELS = 2048  # of 16-bit activations that are quantized on the fly
 _FEWEST_USES = 48  # of each activation, for quantizing it to pay
@@ -256,7 +258,7 @@ class Summation:
         source, weights, most = kernel.source, kernel.weights, self._most_terms()
         first = len(kernel.out.shape) - 1
         if math.prod(source.shape[first:]) <= most:
-            self._b.add(kernel)
+            self._b.add(self._without_offset(kernel))
             return
         axis = max(range(first, len(source.shape)), key=source.shape.__getitem__)
         length = source.shape[axis]
@@ -275,6 +277,29 @@ class Summation:
                 out, result = kernel.out, kernel.expr.with_produced(total)
             self._b.add(ContractionKernel(out, result, source.slice(axis, start, count), factor))
             total = part + load(out)
+
+    def _without_offset(self, kernel: ContractionKernel) -> ContractionKernel:
+        """Sum the products of the weights' zero point once, where each tile of channels would."""
+        weights, (*pixels, groups, channels) = kernel.weights, kernel.out.shape
+        if type(kernel) is not ContractionKernel or not isinstance(weights, Filter):
+            return kernel
+        depth = kernel.source.shape[len(pixels) + 1 :]
+        is_dear = math.prod(depth) * channels >= _LEAST_SHARED_OFFSET * self._b.target.lanes
+        if not (
+            weights.needs_offset(self.storage)
+            and is_dear
+            and groups == 1
+            and channels > 4 * self._b.target.lanes
+        ):
+            return kernel
+        points = partial(np.full, (1, 1, *depth), weights.zero_point, np.int8)
+        sums, shelf = temporary((*pixels, 1, 1), "int32"), weights.shelf.part("zero point")
+        self._b.add(
+            ContractionKernel(sums, produced("int32"), kernel.source, Filter(points, shelf=shelf))
+        )
+        total = produced("int32") - load(sums.broadcast(kernel.out.shape))
+        plain = replace(weights, zero_point=0, shelf=weights.shelf.part("no zero point"))
+        return ContractionKernel(kernel.out, kernel.expr.with_produced(total), kernel.source, plain)
 
     def _most_terms(self) -> int:
         """How many products one register may add up. Sums of bytes have 32 bits, as in LiteRT."""
@@ -310,7 +335,10 @@ class Summation:
                 * weights.quant.scales
                 / np.float32(scale(step.output))
             )
-            result = (result + late_bias if late_bias else result) * by_channel(factors)
+            factor = by_channel(factors)
+            if factor.op == "load" and factors.max() < 0.5:  # so no result needs a cap
+                factor = factor.apply("fraction")
+            result = (result + late_bias if late_bias else result) * factor
             return activated(result, self._op.activation, step.output)
         if self._is_unscaled:
             assert weights.quant is not None

@@ -82,6 +82,7 @@ _UNARY: dict[str, Callable[[Expr, Any], Expr]] = {
     "SIGN": lambda x, _: _sign(x),
     "SQUARE": lambda x, _: x * x,
 }
+_GATED_ELEMENTS = 16
 # On bytes, computing these is quicker than a look-up.
 _COMPUTED_ON_BYTES = ("RELU", "LEAKY_RELU", "HARD_SWISH")
 
@@ -245,7 +246,16 @@ def _binary_on_steps(step: Step, op: Binary) -> Emit:
         x, y = (b.read(value, output.shape) for value in (first, second))
         unit = AWAY / scale(output)
         if name == "MUL":
-            steps = x * y * (scale(first) * scale(second) * unit)
+            factor, (large, small) = (
+                scale(first) * scale(second) * unit,
+                sorted((first, second), key=lambda v: -v.size),
+            )
+            if 1 < small.size <= output.size // _GATED_ELEMENTS:  # a gate is scaled only once
+                gate = temporary(small.shape)
+                b.add(Elementwise(gate, b.read(small, small.shape) * factor))
+                steps = b.read(large, output.shape) * load(gate.broadcast(output.shape))
+            else:
+                steps = x * y * factor
         elif name == "DIV":
             steps = x * (constant(scale(first) / scale(second) * unit) / y)
         elif name == "PRELU":
