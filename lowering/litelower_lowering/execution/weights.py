@@ -10,7 +10,6 @@ import hashlib
 import mmap
 import threading
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,7 +24,7 @@ _Made = TypeVar("_Made")
 
 # What these give follows from their operands and their output's declaration, without options.
 _PLAIN_NODES = frozenset({"CAST", "DENSIFY", "DEQUANTIZE", "RESHAPE", "TRANSPOSE"})
-_HUGE_PAGE, _SLAB_BYTES = 2**21, 2**26
+_SLAB_BYTES = 2**26
 _LEAST_SLAB_USE = 2**21  # until this much is packed, a huge page would be mostly waste
 _LEAST_RELEASED = 2**16
 
@@ -62,7 +61,7 @@ class WeightStore:
             return aligned_zeros(nbytes)
         try:
             if nbytes > self._room.size:
-                self._room = _huge_pages(max(nbytes, _SLAB_BYTES))
+                self._room = aligned_zeros(max(nbytes, _SLAB_BYTES))
             taken, self._room = self._room[:nbytes], self._room[nbytes + -nbytes % ALIGNMENT :]
             return taken
         finally:
@@ -119,15 +118,3 @@ def _digest(array: Array) -> Hashable:
         return array.shape, array.flat[:1].tobytes()
     content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     return array.shape, hashlib.sha1(content.data, usedforsecurity=False).digest()
-
-
-def _huge_pages(nbytes: int) -> Array:
-    """Memory that is committed as it is written, and that takes few entries of the TLB."""
-    try:
-        pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE)
-    except OSError as error:
-        raise MemoryError from error
-    with suppress(AttributeError, OSError):  # only Linux has them, and not every one
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    memory = np.frombuffer(pages, np.uint8)
-    return memory[-memory.ctypes.data % _HUGE_PAGE :]

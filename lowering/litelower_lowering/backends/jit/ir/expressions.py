@@ -57,11 +57,12 @@ _SLOW_OPS = frozenset(op for ops in _SLOW.values() for op in ops)
 class Expr:
     """A node of an expression. `detail` is a load's view, a constant's value or rounding limits."""
 
-    __slots__ = ("_nodes", "args", "detail", "op", "type")
+    __slots__ = ("_nodes", "_views", "args", "detail", "op", "type")
 
     def __init__(self, op: str, type: str, args: tuple[Expr, ...] = (), detail: Any = None) -> None:
         self.op, self.type, self.args, self.detail = op, type, args, detail
         self._nodes: list[Expr] | None = None
+        self._views: list[View] | None = None
 
     def like(self, other: Expr | float) -> Expr:
         return other if isinstance(other, Expr) else constant(other, self.type)
@@ -108,8 +109,11 @@ class Expr:
         if not self.args:
             return [self]
         if self._nodes is None:
-            below = (node for arg in self.args for node in arg.nodes())
-            self._nodes = list(dict.fromkeys(below))
+            self._nodes = self.args[0].nodes()
+            if len(self.args) > 1:
+                for arg in self.args[1:]:
+                    self._nodes += arg.nodes()
+                self._nodes = list(dict.fromkeys(self._nodes))
         return [*self._nodes, self]
 
     def largest(self) -> float:
@@ -124,13 +128,16 @@ class Expr:
         return any(node.op in _SLOW_OPS for node in self.nodes())
 
     def views(self) -> list[View]:
-        return [node.detail for node in self.nodes() if node.op == "load"]
+        """Never change the list."""
+        if self._views is None:
+            self._views = [node.detail for node in self.nodes() if node.op == "load"]
+        return self._views
 
     def rewrite(self, replace: Callable[[Expr], Expr]) -> Expr:
         """A copy with `replace` applied to each node, after its arguments."""
         done: dict[Expr, Expr] = {}
         for node in self.nodes():
-            args = tuple(done[arg] for arg in node.args)
+            args = node.args and tuple([done[arg] for arg in node.args])
             same = node if args == node.args else Expr(node.op, node.type, args, node.detail)
             done[node] = replace(same)
         return done[self]

@@ -160,7 +160,10 @@ class JitKernel:
         return 1
 
     def reads(self) -> list[View]:
-        return [*self.inputs(), *(view for expr in self.expressions() for view in expr.views())]
+        views = list(self.inputs())
+        for expr in self.expressions():
+            views += expr.views()
+        return views
 
     def views(self) -> list[View]:
         """The views that a call passes pointers to."""

@@ -119,7 +119,7 @@ def _slide(
 def _suits_dots(target: Target, step: Step, op: Conv) -> bool:
     is_wide = step.output.shape[-1] == op.groups >= target.lanes
     is_short = max(op.window.size) <= _WIDEST_DOT_WINDOW and max(op.window.span) <= _WIDEST_WINDOW
-    has_dots = bool(target.dot(target.byte_activations))
+    has_dots = bool(target.dot(target.byte_activations)) and not target.has_separate_add
     return step.input().type in ("int8", "uint8") and is_wide and is_short and has_dots
 
 
