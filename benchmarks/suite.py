@@ -22,12 +22,14 @@ import numpy as np  # noqa: E402
 from ai_edge_litert.interpreter import Interpreter as StockInterpreter  # noqa: E402
 
 import litelower  # noqa: E402
+from litelower import compiled_model  # noqa: E402
 from litelower.tools.bench.timing import race, whole_call  # noqa: E402
 from litelower_lowering.backends.jit import targets  # noqa: E402
 from litelower_models.format.reader import read_model  # noqa: E402
 
 # The geometric mean and the worst model that are aimed at, by suite and thread count.
 TARGETS = {("quantized", 1): (3.0, 1.3), ("float", 1): (1.67, 1.05), ("small", 1): (4.26, 1.1)}
+INTERFACES = ("interpreter", "load", "compiled", "delegate")
 
 
 def models_in(name):
@@ -70,11 +72,33 @@ def our_call(path, inputs, options):
         delegates = [litelower.Delegate(path, backends)]
         host = StockInterpreter(str(path), None, delegates, num_threads=options.threads)
         return whole_call(host, inputs)
+    if options.through == "compiled":
+        return compiled_call(path, inputs, options.threads, backends)
     if options.through == "load":
         run = litelower.load(path, **settings, precision=options.precision)
         return lambda: run(*inputs)
     ours = litelower.Interpreter(str(path), **settings, precision=options.precision)
     return whole_call(ours, inputs)
+
+
+def compiled_call(path, inputs, threads, backends):
+    cpu = compiled_model.Options(cpu_options=compiled_model.CpuOptions(num_threads=threads))
+    model = compiled_model.CompiledModel.from_file(str(path), options=cpu, backends=backends)
+    sources, results = model.create_input_buffers(0), model.create_output_buffers(0)
+    model.run_by_index(
+        0, [compiled_model.TensorBuffer.create_from_host_memory(x) for x in inputs], results
+    )
+    details = [result.get_tensor_details() for result in results]
+    sizes = [(int(np.prod(each["shape"])), np.dtype(each["dtype"])) for each in details]
+    writes, reads = list(zip(sources, inputs, strict=True)), list(zip(results, sizes, strict=True))
+
+    def call():
+        for source, array in writes:
+            source.write(array)
+        model.run_by_index(0, sources, results)
+        return [result.read(*size) for result, size in reads]
+
+    return call
 
 
 def interpreter_call(path, inputs, options):
@@ -87,7 +111,8 @@ PEERS = {"litert": litert_call, "openvino": openvino_call, "interpreter": interp
 def distance(actual, expected):
     """The largest relative RMS error among the outputs."""
     pairs = (
-        [np.asarray(x, np.float64) for x in pair] for pair in zip(actual, expected, strict=True)
+        [np.asarray(x, np.float64).ravel() for x in pair]
+        for pair in zip(actual, expected, strict=True)
     )
     return max(np.linalg.norm(a - b) / (np.linalg.norm(b) or 1) for a, b in pairs)
 
@@ -145,9 +170,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=1.0, help="for each engine and model")
     parser.add_argument("--backends", help="such as xnnpack; the default plan otherwise")
     parser.add_argument("--peers", default="litert,openvino", help=f"from {', '.join(PEERS)}")
-    parser.add_argument(
-        "--through", choices=["interpreter", "load", "delegate"], default="interpreter"
-    )
+    parser.add_argument("--through", choices=INTERFACES, default="interpreter")
     parser.add_argument("--precision", choices=["float32", "bf16"], default="float32")
     rows = {target.name: target for target in targets.runnable_targets()}
     parser.add_argument("--target", choices=list(rows), help="mask the CPU's wider features")

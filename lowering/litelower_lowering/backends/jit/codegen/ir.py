@@ -1,7 +1,7 @@
 """A thin typed layer over LLVM IR: vectors, indices, memory and loops.
 
-This is the only module that spells IR. It writes text, which is several times quicker than
-llvmlite's object builder, and it reuses equal instructions, so no optimisation pass has to run.
+Kernels spell no IR of their own. It writes text, which is several times quicker than llvmlite's
+object builder, and it reuses equal instructions, so no optimisation pass has to run.
 """
 
 from __future__ import annotations

@@ -342,9 +342,9 @@ class Summation:
             return activated(result, self._op.activation, step.output)
         if self._is_unscaled:
             assert weights.quant is not None
-            if self._records and (factor := self._factor):
+            if self._records and (packed := self._factor):
                 size = channels.size
-                totals = Buffer(size, "float32", "constant", content=lambda: -factor.totals())
+                totals = Buffer(size, "float32", "constant", content=lambda: -packed.totals())
                 step_size, zero = step_and_zero(self._records, shape)
                 result = (
                     zero * load(dense(totals, channels.shape).broadcast(shape)) + result
