@@ -7,7 +7,7 @@ import pytest
 
 import litelower
 from litelower_lowering.backends.jit.kernels import byte_contraction
-from litelower_lowering.backends.jit.passes import choices, strips
+from litelower_lowering.backends.jit.passes import choices, schedule, strips
 from litelower_lowering.backends.jit.runtime import compiler, native
 from support import inner_loops, jit, oracle
 from support.networks import Network, assert_right, random_network
@@ -197,3 +197,19 @@ def test_any_candidate_gives_the_right_result(seed, monkeypatch):
     monkeypatch.setattr(choices, "choose", choose)
     with jit.guard_pages("end"):
         assert_right(*random_network(100 + seed, KINDS[seed % 4]), "jit")
+
+
+@pytest.mark.parametrize(("size", "channels"), [(13, 16), (18, 64), (7, 256)])
+def test_winograd_tiles_give_the_same_bits_in_any_order(size, channels, monkeypatch):
+    net = Network(size, "float32", (1, size, size, channels))
+    model, data = net.finish(net.conv(net.input, channels, 3)), net.data()
+    (forwards,) = litelower.load(model, ["jit"])(data)
+    monkeypatch.setattr(
+        schedule, "_parts", lambda start, stop, _: [(i, i + 1) for i in range(start, stop)][::-1]
+    )
+    monkeypatch.setattr(
+        schedule.Schedule,
+        "_phase",
+        lambda self, _, tasks: [self._work(work) for task in tasks for work in task],
+    )
+    np.testing.assert_array_equal(litelower.load(model, ["jit"])(data)[0], forwards)

@@ -205,7 +205,7 @@ class _FromTiles(_Transform):
             with frame.code.when(mark.compare("eq", mark)):
                 self._emit_transform(frame, numbers, corner)
             with frame.code.when(mark.compare("ne", mark)):
-                self._emit_direct(frame, corner)
+                self._emit_direct(frame, numbers, corner)
 
     def _emit_transform(self, frame: Frame, numbers: list[Index], corner: list[Index]) -> None:
         batch, y, x = corner
@@ -216,9 +216,9 @@ class _FromTiles(_Transform):
                 return frame.read(self.source, Place((*numbers, point, channel), -1, self.choice))
 
             for i, line in enumerate(_transform(self.scheme.outputs, read)):
-                self._finish(frame, (batch, y + i, x, channel), line)
+                self._finish(frame, numbers, (batch, y + i, x, channel), line)
 
-    def _emit_direct(self, frame: Frame, corner: list[Index]) -> None:
+    def _emit_direct(self, frame: Frame, numbers: list[Index], corner: list[Index]) -> None:
         assert self.image is not None and self.filter is not None
         code, (batch, y, x), size, width = frame.code, corner, self.scheme.size, self.choice
         zeros = [code.constant(0, "float", width)] * size
@@ -235,11 +235,24 @@ class _FromTiles(_Transform):
                         weight = frame.read(self.filter, Place(tap, -1, width))
                         deep.carried[pixel] = value.fma(weight, deep.carried[pixel])
                 down.carried = deep.carried
-            self._finish(frame, (batch, y + line.index, x, channel), down.carried)
+            self._finish(frame, numbers, (batch, y + line.index, x, channel), down.carried)
 
-    def _finish(self, frame: Frame, start: Sequence[Index], line: Sequence[Vec]) -> None:
-        batch, y, x, channel = start
-        places = (Place((batch, y, x + j, channel), -1, self.choice) for j in range(len(line)))
+    def _finish(
+        self, frame: Frame, numbers: Sequence[Index], start: Sequence[Index], line: Sequence[Vec]
+    ) -> None:
+        (batch, y, x, channel), code, size = start, frame.code, self.scheme.size
+
+        def own(at: Index, axis: int) -> Index:
+            """A tile that moved back rounds its neighbour's pixels differently.
+
+            Those go to its own first pixel, which is written after them.
+            """
+            if self.image is None or not self.out.shape[axis] % size:
+                return at
+            return Index(at.value(code).at_least((numbers[axis] * size).value(code)))
+
+        pixels = ((batch, own(y, 1), own(x + j, 2), channel) for j in range(len(line)))
+        places = (Place(pixel, -1, self.choice) for pixel in pixels)
         frame.write_all(self.out, self.expr, zip(places, line, strict=True))
 
 
