@@ -66,7 +66,14 @@ def try_micro(runtime, path, arena):
 
 
 def try_tflite(runtime, path, _):
-    interpreter = runtime.Interpreter(path)
+    # A kernel that misreads int4 weights reads past the file. What lies there is a matter of
+    # chance, so the mapping gets a tail that is sure to fault.
+    content = Path(path).read_bytes()
+    with tempfile.NamedTemporaryFile() as copy:
+        copy.write(content)
+        copy.truncate(8 * len(content) + 2**16)
+        interpreter = runtime.Interpreter(copy.name)
+        copy.truncate(len(content))
     interpreter.allocate_tensors()
     yield
     details = interpreter.get_input_details()

@@ -1,14 +1,19 @@
 """The `tflite-2.N` targets, against the real tflite-runtime 2.14."""
 
+import signal
+
 import numpy as np
 import pytest
 
-from litelower import Builder
+from litelower import Builder, convert
 from litelower.stock import predict_stock
 from litelower_lowering.targets.tflite.releases import newest_version
 from litelower_models.format.schema import enum_values
 from support import corpus
 from support.cli import litelower
+from support.generators import Sketch
+from support.generators.elementwise import sparse_matrix
+from support.oracle import run_litert
 from support.other_runtimes import generated, needs_2_14, outcomes, save
 
 
@@ -16,11 +21,15 @@ def predict(model, release="2.14"):
     return predict_stock(model, target=f"tflite-{release}", try_convert=False)
 
 
+def agrees(real):
+    report = predict(real.file)
+    if real.status == -signal.SIGBUS:  # it read past the file, and so may also run and be wrong
+        return not report.loads or bool(report.warnings)
+    return report.loads == real.loads
+
+
 def disagreements(files):
-    found = outcomes("tflite", files)
-    return [
-        (real.file, real.log[-300:]) for real in found if predict(real.file).loads != real.loads
-    ]
+    return [(real.file, real.log[-300:]) for real in outcomes("tflite", files) if not agrees(real)]
 
 
 def dense(version, scales):
@@ -104,3 +113,15 @@ def test_the_report(tmp_path):
 def test_unknown_releases(name):
     with pytest.raises(ValueError, match=r"no target|newest release"):
         predict_stock(dense(1, 0.1), target=name)
+
+
+@needs_2_14
+def test_sparse_weights_are_misread_until_they_are_converted(tmp_path):
+    g = Sketch(np.random.default_rng(0))
+    operands = [g.feed([2, 16]), sparse_matrix(g, 8, 16), None]
+    g.node("FULLY_CONNECTED", operands, [g.output([2, 8])], "FullyConnectedOptions")
+    models = {"sparse": g.build(), "dense": convert(g.build(), target="tflite-2.14").content}
+    (expected,) = run_litert(g.build(), [g.arrays])
+    files = [save(tmp_path, name, model, g.arrays, expected) for name, model in models.items()]
+    assert [real.stage for real in outcomes("tflite", files)] == ["wrong", "runs"]
+    assert [len(predict(file).warnings) for file in files] == [1, 0]

@@ -192,6 +192,11 @@ _FORMS: list[tuple[str, Callable[[Spec], bool], Need]] = [
         Need((2, 17, 0), "dynamic-range TRANSPOSE_CONV"),
     ),
     ("FULLY_CONNECTED", _has_int4_channels, Need((2, 19, 0), "int4 weights with several scales")),
+    (
+        "FULLY_CONNECTED",  # XNNPACK takes the stored values for the whole matrix
+        lambda spec: spec.input().type == "float32" and bool(spec.input(1).tensor.sparsity),
+        Need(NEWEST, "sparse weights without a DENSIFY", True),
+    ),
     ("SUM", _rescales_int16, Need((2, 20, 0), "an int16 SUM that changes the scale")),
     ("BATCH_MATMUL", _types("int16", "int8"), Need(NEVER, "BATCH_MATMUL of int16 and int8")),
     ("QUANTIZE", _types("float32", "float16"), Need(NEWEST, "QUANTIZE to float16")),
