@@ -26,10 +26,15 @@ def float_cases(op):
     return list(islice(usable, 3))
 
 
+def finite_or_nan(array):
+    """The order of a Fourier transform's sums decides which of them are infinite and which NaN."""
+    return np.where(np.isfinite(array), array, np.nan).astype(array.dtype)
+
+
 def unclamped(array):
     """Many of LiteRT's kernels clamp infinity to the largest float, even with no activation."""
     if array.dtype.kind == "c":
-        return np.where(np.isfinite(array), array, np.nan).astype(array.dtype)
+        return finite_or_nan(array)
     if array.dtype != np.float32:
         return array
     return np.where(np.abs(array) == np.finfo(np.float32).max, np.copysign(np.inf, array), array)
@@ -45,6 +50,8 @@ def check(op, case, odd):
         (outputs,) = oracle.run_litelower(case.model, calls, backends)
         for arrays in zip(outputs, *stock, strict=True):
             actual, expected, *others = map(unclamped, arrays)
+            if op == "AudioSpectrogram":  # as for complex results
+                actual, expected, *others = map(finite_or_nan, (actual, expected, *others))
             agreed = ~np.isnan(actual) if op.endswith(RECURRENT) else np.ones(actual.shape, bool)
             for other in others:
                 agreed &= np.isclose(other, expected, TOLERANCE, TOLERANCE, equal_nan=True)

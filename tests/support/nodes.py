@@ -1,5 +1,7 @@
 """Run one generated node on a back end, and compare it with LiteRT."""
 
+import numpy as np
+
 import litelower
 from litelower_models.format.reader import read_model
 from support import oracle
@@ -23,6 +25,10 @@ def check(op, backend, case, expected):
             for arrays in zip(*call, strict=True):
                 oracle.assert_dynamic_range(*arrays)
         return True
+    if case.wide_model and backend != "xnnpack":
+        calls = [[array.astype(np.float32) for array in call] for call in case.calls]
+        wide = oracle.run_litert(case.wide_model, calls)
+        expected = [[array.astype(np.float16) for array in call] for call in wide]
     tensors = read_model(case.model).subgraphs[0].tensors
     for call in zip(results, expected, strict=True):
         for output, actual, wanted in zip(report.outputs, *call, strict=True):

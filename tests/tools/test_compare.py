@@ -12,9 +12,10 @@ from litelower.tools.tolerances import difference
 from litelower_lowering.analysis.export import new_value
 from litelower_lowering.backends.numpy import NumpyBackend
 from litelower_models.sample import digit_model
-from support import corpus
+from support import corpus, real_gpu
 from support.cli import litelower as command
 from support.oracle import relative_rms, run_litert
+from support.other_runtimes import needs_micro
 
 
 def transpose_into_matmul(before=0, after=0):
@@ -82,8 +83,18 @@ def test_the_saved_subgraph_shows_the_fault(stock_fault, tmp_path, monkeypatch):
     assert command("compare", "model.tflite", "--save", "model.tflite").exit_code == 2
 
 
-@pytest.mark.parametrize("engine", [name for name in engines.engine_names() if name != "numpy"])
-def test_every_engine_agrees_on_a_sound_model(engine):
+@pytest.mark.parametrize(
+    "engine",
+    [
+        pytest.param(
+            name, marks={"litert-gpu": real_gpu.needs_gpu, "micro": needs_micro}.get(name, ())
+        )
+        for name in engines.engine_names()
+        if name != "numpy"
+    ],
+)
+def test_every_engine_agrees_on_a_sound_model(engine, monkeypatch):
+    monkeypatch.setenv("VK_ICD_FILENAMES", real_gpu.DRIVER)
     result = litelower.compare(digit_model(), engines=["numpy", engine])
     assert result.agree
     assert result.outputs[0].relative_rms < 1e-5

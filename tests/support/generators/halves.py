@@ -1,5 +1,7 @@
 """Nodes on float16 tensors, most of which LiteRT runs only through XNNPACK."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from support.generators import Sketch, generator, pick, random_quant, random_shape
@@ -19,12 +21,14 @@ def half_case(g):
     *("RELU_N1_TO_1", "RSQRT", "SQRT", "SQUARE"),
 )
 def half_unary(op, rng):
-    g, shape = Sketch(rng), random_shape(rng, range(1, 5))
+    g, wide, shape = Sketch(rng), Sketch(rng), random_shape(rng, range(1, 5))
     values = rng.uniform(0.01 if op in ("LOG", "RSQRT", "SQRT") else -7, 7, shape)
     options = {"LEAKY_RELU": ("LeakyReluOptions",), "GELU": ("GeluOptions",)}.get(op, ())
     fields = {"alpha": 0.25} if op == "LEAKY_RELU" else {}
-    g.node(op, [g.feed(shape, HALF, values=values)], [g.output(shape, HALF)], *options, **fields)
-    return half_case(g)
+    for each, type in ((g, HALF), (wide, "float32")):
+        x, y = each.feed(shape, type, values=values), each.output(shape, type)
+        each.node(op, [x], [y], *options, **fields)
+    return replace(half_case(g), wide_model=wide.build())
 
 
 @generator("SUB", "DIV", "SQUARED_DIFFERENCE", "PRELU")

@@ -87,6 +87,11 @@ class Target:
         return "pmadd" in self.dots[0][1]
 
     @property
+    def has_wide_bytes(self) -> bool:
+        """Whether it packs and shuffles 64 bytes at once."""
+        return "avx512bw" in self.features and self.lanes == 16
+
+    @property
     def optional_features(self) -> tuple[str, ...]:
         """Those that it uses where this processor has them. They change no result."""
         return ("avx512vbmi",) if "avx512bw" in self.features else ()

@@ -20,7 +20,7 @@ class ByteTable(NamedTuple):
 
 
 def look_up(target: Target, entries: bytes, indices: Vec) -> Vec:
-    is_wide = "avx512bw" in target.features and indices.lanes >= 16 and target.lanes == 16
+    is_wide = target.has_wide_bytes and indices.lanes >= 16
     width = 64 if is_wide else target.shuffle.bytes
     method = _look_up_words if is_wide else partial(_look_up, target)
     if is_wide and "avx512vbmi" in target.features:

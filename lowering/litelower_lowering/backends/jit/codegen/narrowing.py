@@ -9,7 +9,7 @@ from litelower_models.format.storage import integer_range
 
 def saturated(target: Target, whole: Vec, zero: int, storage: str) -> Vec:
     """Each number plus `zero`, or the nearest that `storage` has."""
-    if "avx512bw" in target.features and storage == "uint8" and whole.lanes in (32, 64):
+    if target.has_wide_bytes and storage == "uint8" and whole.lanes in (32, 64):
         return _packed_bytes(whole, zero)
     short = _plus(_clamped(whole, "int16").resize("i16"), zero)
     return short if storage == "int16" else _clamped(short, storage).resize("i8")
