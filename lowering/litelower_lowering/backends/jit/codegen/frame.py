@@ -155,7 +155,7 @@ class Frame:
     def write_all(self, view: View, expr: Expr, results: Iterable[tuple[Place, Vec]]) -> None:
         """Finish several results at a time, which hides latency and fills narrow vectors."""
         nodes = expr.nodes()
-        is_long = expr.is_slow() or len(nodes) > 12
+        is_long = expr.slow_operations() or len(nodes) > 12
         registers = 4 if is_long else max(4 // view.buffer.item_bytes, 1)
         is_looked_up = any(node.op == "load" and node.args for node in nodes)
         pending = sorted(results, key=lambda result: -result[0].width)

@@ -123,9 +123,9 @@ class Expr:
             bounds[node] = _bound(node, [bounds[arg] for arg in node.args])
         return bounds[self]
 
-    def is_slow(self) -> bool:
-        """Whether it has an operation that takes many registers and a long time."""
-        return any(node.op in _SLOW_OPS for node in self.nodes())
+    def slow_operations(self) -> set[str]:
+        """Those of its operations that take many registers and a long time."""
+        return {node.op for node in self.nodes() if node.op in _SLOW_OPS}
 
     def views(self) -> list[View]:
         """Never change the list."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from litelower_lowering.backends.jit.ir.expressions import Expr, load
 from litelower_lowering.backends.jit.ir.views import Buffer, View, rebase
@@ -26,7 +27,7 @@ def fuse(items: Sequence[Item], target: Target) -> list[Item]:
     elementwise = [item for item in flow.position if type(item) is Elementwise]
     for kernel in reversed(elementwise):
         inline(flow, kernel)
-    for step in (_make_epilogue, _write_in_place):
+    for step in (partial(_make_epilogue, target=target), _write_in_place):
         for kernel in elementwise:
             if kernel in flow.position:
                 step(flow, kernel)
@@ -148,7 +149,7 @@ def inline(flow: Flow, producer: Elementwise) -> None:
     flow.absorb(producer, [reader])
 
 
-def _make_epilogue(flow: Flow, chain: Elementwise) -> None:
+def _make_epilogue(flow: Flow, chain: Elementwise, target: Target) -> None:
     """Evaluate a chain inside the latest kernel that feeds it alone."""
     views = list(dict.fromkeys(chain.expr.views()))
     candidates = [
@@ -160,7 +161,8 @@ def _make_epilogue(flow: Flow, chain: Elementwise) -> None:
         and sum(view.buffer is use.buffer for view in views) == 1
     ]
     # Beside a tile's sums it would lack registers. In strips, it costs no more as a kernel.
-    if not candidates or (chain.expr.is_slow() and chain.out.size >= _FEWEST_APART):
+    is_slow = bool(chain.expr.slow_operations() - ({"tabled"} if target.has_wide_bytes else set()))
+    if not candidates or (is_slow and chain.out.size >= _FEWEST_APART):
         return
     producer, use = max(candidates, key=lambda candidate: flow.position[candidate[0]])
     others = [view for view in views if view != use]

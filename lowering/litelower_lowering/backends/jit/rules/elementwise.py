@@ -28,6 +28,7 @@ from litelower_lowering.backends.jit.rules.lowering import (
     rounded,
     zero_point,
 )
+from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.ir.definition import Op
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
@@ -83,8 +84,6 @@ _UNARY: dict[str, Callable[[Expr, Any], Expr]] = {
     "SQUARE": lambda x, _: x * x,
 }
 _GATED_ELEMENTS = 16
-# On bytes, computing these is quicker than a look-up.
-_COMPUTED_ON_BYTES = ("RELU", "LEAKY_RELU", "HARD_SWISH")
 
 _MOST_TERMS = 12  # of one kernel, whose pointers then stay in registers
 
@@ -156,7 +155,7 @@ def _unary(step: Step, op: Unary) -> Emit:
             results = op.table(step)[_in_order(source)].astype(np.float32) - zero_point(output)
             start = table(results).at(0, zero_point(source) + 2**15).broadcast(view.shape)
             b.compute(output, load(start, load(view).cast("int32")), view.shape)
-        elif step.name.startswith(_COMPUTED_ON_BYTES) and source not in b.tabled:
+        elif _is_quicker_computed(step.name, b.target) and source not in b.tabled:
             steps = function(load(view) * scale(source), op) * (AWAY / scale(output))
             b.compute(output, rounded(steps, output), view.shape)
         else:
@@ -164,6 +163,12 @@ def _unary(step: Step, op: Unary) -> Emit:
             _tabulate(b, output, root, op.table(step)[arguments])
 
     return emit
+
+
+def _is_quicker_computed(name: str, target: Target) -> bool:
+    """Than looked up in a table of bytes."""
+    is_short = name in ("LEAKY_RELU", "HARD_SWISH")
+    return name.startswith("RELU") or (is_short and not target.has_wide_bytes)
 
 
 def _in_order(value: Value) -> Array:

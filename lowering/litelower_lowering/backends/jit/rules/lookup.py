@@ -248,11 +248,11 @@ def _resize_bilinear(step: Step, op: ResizeBilinear) -> Emit:
         if source.type in LOWEST:
             result = (result + zero_point(source)) * AWAY - zero_point(output)
         b.add(Elementwise(across, result))
-        result = blend(across, 1)
-        b.add(
-            Elementwise(
-                b.fresh(output), rounded(result, output) if source.type in LOWEST else result
-            )
-        )
+        # A segmenter's few classes are compared most quickly with a pixel in each lane.
+        is_planar = output in b.searched and output.shape[3] <= 2 * b.target.lanes <= op.size[1]
+        order = (0, 1, 3, 2) if is_planar else None
+        result = blend(b.copy(across, order) if is_planar else across, 1)
+        result = rounded(result, output) if source.type in LOWEST else result
+        b.add(Elementwise(b.fresh(output, order=order), result))
 
     return emit

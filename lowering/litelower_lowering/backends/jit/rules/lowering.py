@@ -96,6 +96,7 @@ class Lowering:
         # Tensors of bytes that are functions of another one: that one, and the stored results.
         self.tabled: dict[Value, tuple[Value, Array]] = {}
         self.position_counts: dict[Value, int] = {}  # of positions that need no check
+        self.searched: set[Value] = set()  # tensors in which a later node finds the extremes
         self._views: dict[Value, LazyView] = {}
         self._behind: dict[Value, tuple[NodeKey, ...]] = {}  # nodes that needed no kernel
         self._shared: dict[Hashable, Any] = {}
@@ -120,6 +121,7 @@ class Lowering:
 
     def emit(self, steps: Sequence[Step], recipes: Sequence[Emit]) -> None:
         outer = self._nodes
+        self.searched.update(step.input() for step in steps if step.name in ("ARG_MAX", "ARG_MIN"))
         for step, recipe in zip(steps, recipes, strict=True):
             behind = (node for value in step.operands for node in self._behind.get(value, ()))
             self._nodes = tuple(dict.fromkeys((*behind, (step.subgraph, step.index))))
