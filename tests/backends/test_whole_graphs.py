@@ -15,10 +15,11 @@ from support.trials import check_seed
 from support.whole_graphs import random_graph
 
 GRAPHS = int(os.environ.get("LITELOWER_GRAPHS", "400"))
+OUTLIER_CHANNEL = 1231  # the seed of a 3x3 filter with a zero weight for one huge channel
 
 
 @jit.needs_jit
-@pytest.mark.parametrize("seed", range(GRAPHS))
+@pytest.mark.parametrize("seed", sorted({*range(GRAPHS), OUTLIER_CHANNEL}))
 def test_a_whole_graph_agrees_with_litert(seed):
     check_seed(seed)
 

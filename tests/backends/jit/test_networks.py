@@ -1,6 +1,7 @@
 """Whole networks and tile edges, on every target, with every buffer beside a guard page."""
 
 import os
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -213,3 +214,31 @@ def test_winograd_tiles_give_the_same_bits_in_any_order(size, channels, monkeypa
         lambda self, _, tasks: [self._work(work) for task in tasks for work in task],
     )
     np.testing.assert_array_equal(litelower.load(model, ["jit"])(data)[0], forwards)
+
+
+@pytest.mark.parametrize("point", [60, 127, 129, 200])
+@pytest.mark.parametrize("name", [name for name in jit.NAMES[1:] if name != "avx2"])
+def test_weights_that_outgrow_a_byte_beside_their_zero_point(name, point):
+    class Trained(Network):
+        def weights(self, x, shape, axis):
+            steps = (self.rng.normal(0, 8, shape) + point).round().clip(0, 255)
+            steps.flat[[0, 5, steps.size - 1]] = (0, 255)[point < 128]
+            unit = 1 / 8 / np.sqrt(steps.size / shape[axis])
+            bias = self.rng.integers(-99, 99, shape[axis])
+            return (
+                self.b.constant(steps, "uint8", scale=unit, zero_point=point),
+                self.b.constant(bias, "int32", scale=np.float32(unit) * np.float32(x.scale)),
+            )
+
+    net = Trained(point, "uint8", (1, 9, 7, 11))
+    x = net.conv(net.conv(net.conv(net.input, 7, 3), 83, 3, 2), size=3, depthwise=True)
+    model = net.finish(net.dense(net.conv(x, 130), 35))
+    with jit.image_for(jit.named(name)) as images:
+        litelower.load(model, ["jit"])
+    assert "ClippedContraction" in (type(kernel).__name__ for kernel in images[0].names)
+    with (
+        jit.on_target(name),
+        jit.guard_pages("end"),
+        jit.open_sizes() if point % 2 else nullcontext(),
+    ):
+        assert_right(model, net.data(), "jit")

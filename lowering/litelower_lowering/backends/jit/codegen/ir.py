@@ -109,10 +109,10 @@ class Vec:
         name = f"llvm.lrint.{self._suffix('i32')}.{self._suffix()}"
         return self.code.call(name, [self], "i32", self.lanes)
 
-    def fold(self, combine: Callable[[Vec, Vec], Vec]) -> Vec:
-        """Combine a power of two of lanes into one."""
+    def fold(self, combine: Callable[[Vec, Vec], Vec], lanes: int = 1) -> Vec:
+        """Combine a power of two of lanes into fewer."""
         value = self
-        while (half := value.lanes // 2) > 0:
+        while (half := value.lanes // 2) >= lanes:
             value = combine(value.pick(range(half)), value.pick(range(half, 2 * half)))
         return value
 

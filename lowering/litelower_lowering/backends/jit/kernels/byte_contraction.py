@@ -16,7 +16,8 @@ from litelower_lowering.backends.jit.kernels import byte_steps
 from litelower_lowering.backends.jit.kernels.base import balanced, constant_view
 from litelower_lowering.backends.jit.kernels.byte_steps import LANES, VECTORS, WIDTH
 from litelower_lowering.backends.jit.kernels.contraction import ContractionKernel, TileCode
-from litelower_lowering.backends.jit.kernels.packing import Filter, PanelLayout
+from litelower_lowering.backends.jit.kernels.extra_steps import ExtraSteps, add_extra_steps
+from litelower_lowering.backends.jit.kernels.packing import Filter, PanelLayout, vector_channels
 from litelower_lowering.backends.jit.kernels.tiling import RegisterTile
 from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.execution.alignment import aligned_zeros
@@ -53,8 +54,6 @@ class ByteContraction(ContractionKernel):
 
     quads: int = field(kw_only=True)
     flips: View | None = field(default=None, init=False)  # a mask for each block and step
-    # For each block, where its extra steps begin. Each has a vector's room for its place in
-    # the source and its number, and then its weights.
     extras: View | None = field(default=None, init=False)
 
     def inputs(self) -> list[View]:
@@ -96,8 +95,7 @@ class ByteContraction(ContractionKernel):
     ) -> tuple[tuple[PanelLayout, View], View | None, View | None]:
         channels, run, buffer = self.out.shape[-1], self.source.shape[-1], self.source.buffer
         # A channel that two vectors share may be flipped in only one, so it is there twice.
-        starts = np.arange(0, channels, LANES).clip(max=channels - LANES)
-        order = (starts[:, None] + np.arange(LANES)).ravel() if channels % LANES else slice(None)
+        order = vector_channels(channels, LANES).ravel() if channels % LANES else slice(None)
         values = weights.values().reshape(channels, -1, run)[order]
         steps = byte_steps.in_steps(values, weights.zero_point, self.quads)
 
@@ -125,19 +123,12 @@ class ByteContraction(ContractionKernel):
         if not (found := list(byte_steps.cut_off(steps))):
             return None
         blocks, numbers, parts = map(np.concatenate, zip(*found, strict=True))
-        order, entry_words = np.argsort(blocks, kind="stable"), LANES + self.quads * WIDTH
-        firsts = np.searchsorted(blocks[order], np.arange(len(steps) // WIDTH + 1))
-        head = firsts.size + -firsts.size % LANES
-        packed = aligned_zeros(4 * (head + order.size * entry_words)).view(np.int32)
-        packed[: firsts.size] = head + firsts * entry_words
-        entries, first_axis = packed[head:].reshape(-1, entry_words), len(self.out.shape) - 1
-        counts = (*self.source.shape[first_axis:-1], self.packed_run() // (4 * self.quads))
-        strides = (*self.source.strides[first_axis:-1], 4 * self.quads)
-        entries[:, 0] = np.dot(strides, np.unravel_index(numbers[order], counts))
-        entries[:, 1] = numbers[order]
-        words = parts[order].astype(np.int8).view(np.int32)
-        entries[:, LANES:] = words.swapaxes(1, 2).reshape(order.size, -1)
-        return constant_view(packed)
+        words, first_axis = parts.astype(np.int8).view(np.int32), len(self.out.shape) - 1
+        weights = words.reshape(-1, WIDTH, self.quads).swapaxes(1, 2).reshape(len(words), -1, LANES)
+        return ExtraSteps(len(steps) // WIDTH, blocks, numbers, weights).listed(
+            (*self.source.shape[first_axis:-1], self.packed_run() // (4 * self.quads)),
+            (*self.source.strides[first_axis:-1], 4 * self.quads),
+        )
 
     def emit_sums(self, frame: Frame, tile: TileCode, sums: list[Vec]) -> list[Vec]:
         pixels, block = tile.pixels, tile.block
@@ -181,17 +172,7 @@ class ByteContraction(ContractionKernel):
         if extras is None:
             return sums
 
-        def number(at: Index) -> Vec:
-            return code.load(frame.address(extras, [at]), "i32").resize("i64")
+        def add_extra(sums: list[Vec], place: Index, step: Index, weights: list[Vec]) -> list[Vec]:
+            return add_step(sums, (), place, step, [weights[q * VECTORS :] for q in quads])
 
-        start, stop = number(block), number(block + 1)
-        with code.when(start.compare("slt", stop), sums) as result:
-            with code.loop(start, stop, LANES + self.quads * WIDTH, result) as extra:
-                first = extra.index + LANES
-                weights = [
-                    [vector(extras, first + q * WIDTH + v * LANES) for v in vectors] for q in quads
-                ]
-                place, step = (Index(number(extra.index + word)) for word in (0, 1))
-                extra.carried = add_step(extra.carried, (), place, step, weights)
-            result[:] = extra.carried
-        return result
+        return add_extra_steps(frame, extras, block, self.quads * VECTORS, sums, add_extra)

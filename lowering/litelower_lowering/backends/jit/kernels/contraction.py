@@ -165,7 +165,7 @@ class ContractionKernel(JitKernel):
 
     def overreach(self) -> dict[Buffer, int]:
         run, buffer = self.packed_run(), self.source.buffer
-        return {buffer: run + -run % self._advance - self.source.shape[-1]}
+        return {buffer: run + -run % self.advance - self.source.shape[-1]}
 
     def _folds(self, target: Target, run: int, unit: int) -> Iterator[int]:
         """The first is the one for layers with many channels."""
@@ -304,7 +304,7 @@ class ContractionKernel(JitKernel):
 
     def emit_sums(self, frame: Frame, tile: TileCode, sums: list[Vec]) -> list[Vec]:
         """Add a tile's products to `sums`."""
-        steps = -(-self.source.shape[-1] // self._advance)
+        steps = -(-self.source.shape[-1] // self.advance)
         with self.each_run(frame, tile.multiplier.begin(sums)) as (at, run, registers):
             before = run * (self.layout.steps if self.layout else steps)
             registers[:] = self.add_steps(
@@ -313,7 +313,7 @@ class ContractionKernel(JitKernel):
         return tile.multiplier.end(registers, sums)
 
     @property
-    def _advance(self) -> int:
+    def advance(self) -> int:
         """How many inputs a step takes."""
         return self.choice.fold * 4 // self.source.buffer.item_bytes
 
@@ -323,7 +323,7 @@ class ContractionKernel(JitKernel):
         code, source, layout = frame.code, self.source, self.layout
 
         def inputs(step: Index) -> Iterator[Vec]:
-            place = (run.inputs_before + step) * self._advance
+            place = (run.inputs_before + step) * self.advance
             return (
                 frame.address(source, [*pixel, tile.group, *run.at, place]) for pixel in tile.pixels
             )

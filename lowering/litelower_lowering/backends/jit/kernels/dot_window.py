@@ -172,7 +172,8 @@ class DotWindow(WindowKernel):
             for row, line, tap, part in np.ndindex(
                 self.choice.rows, down.size, self.across.size, len(parts)
             ):
-                if (read := row * down.stride + line * down.dilation) in rows:
+                is_used = not part or parts[part][line, tap].any()
+                if is_used and (read := row * down.stride + line * down.dilation) in rows:
                     empty = np.zeros((bias.size, size), f"i{buffer.item_bytes}")
                     lane = lanes.setdefault(_Term(row, bundle, tap, part), empty)
                     lane[:, rows.index(read)] = parts[part][line, tap]

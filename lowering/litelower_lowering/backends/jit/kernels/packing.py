@@ -185,6 +185,12 @@ def pack(
     return weights.shelf.get(key, lambda: _Packer(weights, source, run, fold, target).pack())
 
 
+def vector_channels(channels: int, per_vector: int) -> Array:
+    """The last vector moves back to end at the last channel. A lone short one repeats that."""
+    starts = np.arange(0, channels, per_vector).clip(max=max(channels - per_vector, 0))
+    return np.asarray((starts[:, None] + np.arange(per_vector)).clip(max=channels - 1))
+
+
 class _Packer:
     def __init__(self, weights: Filter, source: Buffer, run: int, fold: int, target: Target):
         self._weights, self._source, self._run, self._fold = weights, source, run, fold
@@ -204,9 +210,7 @@ class _Packer:
         count = layout.vectors + layout.has_offset
         memory = weights.shelf.store.allocate(groups * count * layout.panel_bytes)
         panels = memory.reshape(groups, count, layout.panel_bytes)
-        # The last vector moves back to end at the last channel. A lone short one repeats that.
-        starts = np.arange(0, channels, per_vector).clip(max=max(channels - per_vector, 0))
-        chosen = (starts[:, None] + np.arange(per_vector)).clip(max=channels - 1)
+        chosen = vector_channels(channels, per_vector)
         slab = max(_SLAB_ELEMENTS * layout.vectors // values.size, 1)
         for first in range(0, layout.vectors, slab):
             some = chosen[first : first + slab]

@@ -150,14 +150,20 @@ class _IntoTiles(_Transform):
                     place = Place((batch, *numbers, Index(None, point), channel), -1, width)
                     frame.store(self.out, place, value)
             if is_float:
-                parts = (*squares[:-2], squares[-2] + squares[-1])
-                *pixels, rest = (part.fold(Vec.__add__) for part in parts)
-                total = reduce(Vec.__add__, pixels, rest)
-                is_even = total.compare("slt", math.inf)
-                for pixel in pixels:
-                    is_even = is_even.binary("and", total.compare("sle", pixel * _MOST_UNEVEN))
+                is_even = _is_even(squares[:-2], squares[-2] + squares[-1])
                 with code.when(is_even.binary("xor", True)):
-                    code.store(frame.address(self.out, (batch, *numbers)), total.like(math.nan))
+                    mark = code.constant(math.nan, "float")
+                    code.store(frame.address(self.out, (batch, *numbers)), mark)
+
+
+def _is_even(middle: Sequence[Vec], others: Vec) -> Vec:
+    """Whether no pixel and no channel dwarfs the rest, by the squares of a tile's pixels."""
+    *pixels, rest = (squares.fold(Vec.__add__, 2) for squares in (*middle, others))
+    both = reduce(Vec.__add__, pixels, rest)  # of the even channels, and of the odd ones
+    total, weaker = both.fold(Vec.__add__), both.fold(Vec.at_most)
+    bounds = [pixel.fold(Vec.__add__) * _MOST_UNEVEN for pixel in pixels]
+    bound = reduce(Vec.at_most, bounds, weaker * _MOST_UNEVEN**2)
+    return total.compare("slt", math.inf).binary("and", total.compare("sle", bound))
 
 
 @dataclass(eq=False)

@@ -22,6 +22,7 @@ from litelower_lowering.backends.jit.ir.views import (
 )
 from litelower_lowering.backends.jit.kernels import byte_contraction
 from litelower_lowering.backends.jit.kernels.base import balanced
+from litelower_lowering.backends.jit.kernels.clipped_contraction import with_clipped_weights
 from litelower_lowering.backends.jit.kernels.contraction import BlockContraction, ContractionKernel
 from litelower_lowering.backends.jit.kernels.elementwise import Elementwise
 from litelower_lowering.backends.jit.kernels.packing import PACKED_BITS, Filter
@@ -279,18 +280,16 @@ class Summation:
             total = part + load(out)
 
     def _without_offset(self, kernel: ContractionKernel) -> ContractionKernel:
-        """Sum the products of the weights' zero point once, where each tile of channels would."""
+        """Spare each tile of channels the products of the weights' zero point."""
         weights, (*pixels, groups, channels) = kernel.weights, kernel.out.shape
         if type(kernel) is not ContractionKernel or not isinstance(weights, Filter):
             return kernel
-        depth = kernel.source.shape[len(pixels) + 1 :]
-        is_dear = math.prod(depth) * channels >= _LEAST_SHARED_OFFSET * self._b.target.lanes
-        if not (
-            weights.needs_offset(self.storage)
-            and is_dear
-            and groups == 1
-            and channels > 4 * self._b.target.lanes
-        ):
+        if groups > 1 or not weights.needs_offset(self.storage):
+            return kernel
+        if not weights.narrow and (clipped := with_clipped_weights(kernel, self._b.target)):
+            return clipped
+        depth, lanes = kernel.source.shape[len(pixels) + 1 :], self._b.target.lanes
+        if math.prod(depth) * channels < _LEAST_SHARED_OFFSET * lanes or channels <= 4 * lanes:
             return kernel
         points = partial(np.full, (1, 1, *depth), weights.zero_point, np.int8)
         sums, shelf = temporary((*pixels, 1, 1), "int32"), weights.shelf.part("zero point")
