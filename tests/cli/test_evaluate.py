@@ -214,6 +214,8 @@ TRUTHS = np.array([truth for truth, _ in SAMPLES])
         lambda x: {"labels": np.eye(7)[TRUTHS], "features": x.astype(np.float64)},
         lambda x: {"x_train": x, "y_train": 0 * TRUTHS, "x_test": x, "y_test": TRUTHS},
         lambda x: {"x": x, "y": np.array(NAMES)[TRUTHS]},
+        lambda x: {"X_train": x, "Y_train": 0 * TRUTHS, "X_val": x, "Y_val": TRUTHS},
+        lambda x: {"data": x, "y_true": TRUTHS, "files": TRUTHS.astype(str), "classes": NAMES},
     ],
 )
 def test_one_archive_serves_a_float_and_a_quantized_model(rows, arrays):
@@ -222,6 +224,16 @@ def test_one_archive_serves_a_float_and_a_quantized_model(rows, arrays):
     report = measured("m.tflite", "q.tflite", "data.npz", "--labels=names.txt")
     assert [model["top1"] for model in report["models"]] == [0.8, 0.8]
     assert report["disagreements"] == []
+
+
+def test_files_of_real_values_without_their_batch_serve_both_too(rows):
+    save("q.tflite", type="int8", scale=1 / 255, zero_point=-128)
+    for file in Path("data").rglob("*.npy"):
+        np.save(file, rows[int(file.stem)])
+    arguments = ["m.tflite", "q.tflite", "data", "--labels=names.txt"]
+    assert [model["top1"] for model in measured(*arguments)["models"]] == [0.8, 0.8]
+    np.save("data/ant/0.npy", 255 * rows[0])
+    assert "the quantized input keeps only" in litelower("evaluate", *arguments).stderr
 
 
 @pytest.mark.parametrize(

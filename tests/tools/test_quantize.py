@@ -190,13 +190,64 @@ def test_channels_are_followed_through_sums_pools_joins_and_reshapes():
     assert error(result.content, source, x) < 0.05 < 0.3 < result.plain_error
 
 
-def test_a_channel_is_not_rescaled_across_a_clamp():
+def faint_under_a_clamp(clamp):
+    """The other channels often reach the limit. `clamp` is a fused activation or an operator."""
     b, scaling = litelower.Builder(), np.r_[1 / 400, np.ones(15)]
-    x = dense(b, b.input([1, 16]), 4 * matrix(16, 16, 1) * scaling[:, None], "clamped", None, 3)
-    source = finish(b, dense(b, x, matrix(8, 16, 2) / scaling, "y"))
-    result = int8(source, x := vectors(100))
+    fused, weights = clamp if isinstance(clamp, int) else 0, 4 * matrix(16, 16, 1)
+    x = dense(b, b.input([1, 16]), weights * scaling[:, None], "clamped", None, fused)
+    x = x if fused else then(b, clamp, [x], "clamp")
+    return finish(b, dense(b, x, matrix(8, 16, 2) / scaling, "y"))
+
+
+def test_a_faint_channel_is_raised_under_relu6_but_not_to_its_limit():
+    source, unseen = faint_under_a_clamp(3), vectors(300, seed=1)
+    result = int8(source, vectors(100))
+    assert (kinds(result), types(result.content)) == (["equalise"], {"int8", "int32"})
+    assert error(result.content, source, unseen) < 0.06 < 0.15 < result.plain_error
+
+
+@pytest.mark.parametrize(("clamp", "mode"), [(2, "int8"), ("TANH", "int8"), (3, "dynamic")])
+def test_a_channel_is_not_rescaled_across_other_clamps_or_without_ranges(clamp, mode):
+    source, x = faint_under_a_clamp(clamp), vectors(100)
+    result = litelower.convert(source, quantize=mode, calibration=x)
     assert "equalise" not in kinds(result)
     assert error(result.content, source, x) < 0.15 < result.plain_error
+
+
+def test_channels_are_followed_through_splits_and_slices():
+    b, scaling = litelower.Builder(), np.r_[1, 400, np.ones(14)]
+    x = dense(b, b.input([1, 6, 16]), matrix(16, 16, 1) * scaling[:, None], "loud", None, 1)
+    halves = [b.tensor([1, 6, 8]) for _ in range(2)]
+    b.node("SPLIT", [b.constant(2), x], halves, "SplitOptions", num_splits=2)
+    crop = [halves[0], b.constant([0, 1, 0]), b.constant([1, 4, 8])]
+    cropped = then(b, "SLICE", crop, "cropped", shape=[1, 4, 8])
+    first = dense(b, cropped, matrix(8, 8, 2) / scaling[:8], "first")
+    source = finish(b, first, dense(b, halves[1], matrix(8, 8, 3), "second"))
+    result = int8(source, x := vectors(60, shape=(6, 16)))
+    assert (kinds(result), types(result.content)) == (["equalise"], {"int8", "int32"})
+    assert error(result.content, source, x) < 0.05 < 0.3 < result.plain_error
+
+
+def test_calibration_data_in_the_forms_that_evaluate_takes(tmp_path):
+    pixels = np.uint8((CALIBRATION[:20] * 32 + 128).clip(0, 255))
+    x, y, source = (np.float32(pixels) - 128) / 32, np.arange(20), models.classifier()
+    for number, picture in enumerate(pixels):
+        Image.fromarray(picture[..., 0]).save(tmp_path / f"{number}.png")
+        (tmp_path / "arrays").mkdir(exist_ok=True)
+        np.save(tmp_path / f"arrays/{number}.npy", x[number])
+    (tmp_path / "list.csv").write_text("".join(f"{number}.png,cat\n" for number in y))
+    np.savez(tmp_path / "set.npz", x_train=x, y_train=y, x_test=9 * x, y_test=y)
+    settings, wanted = litelower.Preprocessing([128], [32]), int8(source, x, check=False).content
+    for data in ({"x": x, "y": y}, x[..., 0], tmp_path / "set.npz", tmp_path / "arrays"):
+        assert int8(source, data, check=False).content == wanted
+    for data in (pixels, np.float32(pixels[..., 0]), tmp_path / "list.csv"):
+        assert int8(source, data, preprocessing=settings, check=False).content == wanted
+    with pytest.raises(ValueError, match="prepared already"):
+        int8(source, x, preprocessing=settings)
+    with pytest.raises(ValueError, match="is 0 throughout"):
+        int8(source, 0 * x)
+    with pytest.raises(ValueError, match="no array 'picture'"):
+        int8(source, {"left": x, "right": x})
 
 
 def test_biases_cancel_the_shift_from_rounded_weights():
@@ -221,7 +272,7 @@ def test_int4_gives_8_bits_to_the_weights_that_need_them():
     assert all(mend.added_bytes > 0 for mend in widened(result))
 
 
-@pytest.mark.parametrize("pattern", ["second", "sec*", "econ"])
+@pytest.mark.parametrize("pattern", ["second", "sec*", "econ", "Second", "^s.*d$"])
 def test_keep_float(pattern):
     result = int8(models.perceptron(), vectors(), keep_float=pattern)
     assert weight_types(result.content) == ["int8", "float32", "int8", "int8"]

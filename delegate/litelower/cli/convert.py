@@ -47,7 +47,7 @@ def convert(
             "--calibration",
             metavar="PATH",
             help="Typical inputs, which int8 and int16 need: an .npy or .npz file with "
-            "samples along the first axis, or a folder of pictures, sounds or arrays.",
+            "samples along the first axis, or a folder or CSV of pictures, sounds or arrays.",
         ),
     ] = None,
     keep_float: Annotated[

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import zipfile
-import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,12 +12,15 @@ import numpy as np
 
 from litelower.planning.plan import Plan
 from litelower.runtime.random_inputs import random_inputs
+from litelower.tools.evaluate.tables import read_table
+from litelower.tools.media.arrays import squeezed
 from litelower.tools.media.finding import Listing, find_files, kind_of
 from litelower.tools.media.samples import Preprocessing, Samples
+from litelower.tools.media.stacks import keys_for, opened_stacks, pixel_reader
 from litelower_lowering.analysis.entries import Resizes
 from litelower_lowering.ir.values import Value
 from litelower_models.diagnostics import brackets
-from litelower_models.format.metadata import Metadata, read_metadata
+from litelower_models.format.metadata import Metadata, TensorMetadata, read_metadata
 from litelower_models.graph import Array, Model
 
 # Samples stacked along the first axis, for the one input or by input name, or a file or a folder.
@@ -98,32 +99,37 @@ def read_calibration(
 
     `key` is the signature's, which may stand before an array's name, as in "decode/tokens".
     """
-    if isinstance(given, str | os.PathLike):
-        if Path(given).is_dir() or kind_of(Path(given)) != "array":
-            found = find_files([given])
-            return _from_files(found, inputs, metadata or Metadata(), preprocessing, most)
-        given = _load(Path(given))
-    stacks = dict(given) if isinstance(given, Mapping) else {"arr_0": given}
-    calls = {}
+    metadata = metadata or Metadata()
+    if not isinstance(given, str | os.PathLike):
+        stacks = given if isinstance(given, Mapping) else {"arr_0": given}
+    elif (path := Path(given)).is_dir() or kind_of(path) != "array":
+        is_table = path.suffix.lower() in (".csv", ".tsv")
+        found = Listing(read_table(path)[0]) if is_table else find_files([path])
+        return _from_files(found, inputs, metadata, preprocessing, most)
+    else:
+        with opened_stacks(path) as stored:
+            stacks = dict(stored)
+    calls, chosen = {}, list(keys_for(inputs, stacks, key))
     for position, (name, value) in enumerate(inputs.items()):
-        names = [f"{key}/{name}", name, value.tensor.name, f"input{position}", f"arr_{position}"]
-        names += stacks if len(stacks) == len(inputs) == 1 else ()
-        if (chosen := next((each for each in names if each in stacks), None)) is None:
-            raise ValueError(f"the calibration data has {list(stacks)}, but no array {name!r}")
-        calls[name] = _batches(np.asarray(stacks[chosen]), name, value)
+        stack = np.asarray(stacks[chosen[position]])
+        known = metadata.inputs.get(position, TensorMetadata())
+        is_described = stack.dtype == np.uint8 and value.dtype.kind == "f" and known.std
+        if (preprocessing.is_for_pixels or is_described) and stack.ndim > 2 and stack.size:
+            stack = _normalised(stack, chosen[position], value, known, preprocessing)
+        calls[name] = _batches(stack, name, value)
     if len({len(each) for each in calls.values()}) > 1:
         raise ValueError("the calibration data must have as many samples for each input")
     every = [dict(zip(calls, arrays, strict=True)) for arrays in zip(*calls.values(), strict=True)]
     return iter(every[:: math.ceil(len(every) / most) or 1])
 
 
-def _load(path: Path) -> Array | Mapping[str, Array]:
-    try:
-        with path.open("rb") as file:
-            stored = np.load(file)
-            return dict(stored) if isinstance(stored, Mapping) else np.asarray(stored)
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-        raise ValueError(f"{path} is not a whole .npy or .npz file of numbers") from None
+def _normalised(
+    pixels: Array, key: str, value: Value, metadata: TensorMetadata, preprocessing: Preprocessing
+) -> Array:
+    is_open = -1 in value.shape[1:]
+    one = replace(value, shape=(1, *(pixels.shape if is_open else value.shape)[1:]))
+    pictures = pixel_reader(pixels, key, one, metadata, preprocessing)
+    return np.concatenate(list(map(pictures.from_pixels, pixels)))
 
 
 def _batches(stack: Array, name: str, value: Value) -> list[Array]:
@@ -131,6 +137,8 @@ def _batches(stack: Array, name: str, value: Value) -> list[Array]:
     sample = value.shape[1:]
     if stack.ndim == value.rank + 1:  # a stack of whole batches
         stack = stack.reshape(-1, *stack.shape[2:]) if value.rank and stack.size else stack
+    if 0 < stack.ndim < value.rank and squeezed(stack.shape[1:]) == squeezed(sample):
+        stack = stack.reshape(len(stack), *sample)  # as grey pictures without their one channel
     is_fitting = stack.ndim == len(sample) + 1 and all(
         wanted in (-1, size) for wanted, size in zip(sample, stack.shape[1:], strict=True)
     )

@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import logging
 import os
-import re
-import zipfile
-import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from litelower.tools.media.encoding import describe_storage, to_real, to_stored
+from litelower.tools.media.arrays import squeezed
+from litelower.tools.media.encoding import badly_clipped, describe_storage, to_stored
 from litelower.tools.media.samples import Preprocessing
+from litelower.tools.media.stacks import (
+    holds_labels,
+    keys_for,
+    opened_stacks,
+    pixel_reader,
+    split_of,
+)
 from litelower_lowering.ir.values import Value
 from litelower_models.diagnostics import brackets
 from litelower_models.format.metadata import Metadata, TensorMetadata
 from litelower_models.graph import Array
 
 log = logging.getLogger("litelower")
-
-_LABELS = re.compile(r"y|labels?|targets?|class(es)?|truths?", re.IGNORECASE)
-_TEST_SPLIT = re.compile(r"^test_|_test$", re.IGNORECASE)
 
 
 def read_archive(
@@ -31,28 +34,28 @@ def read_archive(
     """The inputs by name, each sample's label, and whether the labels are numbers."""
     if isinstance(given, Mapping):
         return _split(given, "the data")
-    with open(given, "rb") as file:
-        try:
-            stored = np.load(file)
-            arrays = {key: stored[key] for key in _test_split(list(stored.files), str(given))}
-        except (ValueError, EOFError, AttributeError, zipfile.BadZipFile, zlib.error):
-            raise ValueError(
-                f"{given} is not a whole .npz file of numbers or text; pickled objects are not read"
-            ) from None
+    with opened_stacks(Path(given)) as stored:
+        arrays = {key: stored[key] for key in _held_out(list(stored), str(given))}
     return _split(arrays, str(given))
 
 
-def _test_split(keys: list[str], subject: str) -> list[str]:
-    """Keras's data sets hold x_test and y_test beside the training data."""
-    tested = [key for key in keys if _TEST_SPLIT.search(key)]
-    if 1 < len(tested) < len(keys):
-        log.warning("%s: only %s are used", subject, tested)
-    return tested if len(tested) > 1 else keys
+def _held_out(keys: list[str], subject: str) -> list[str]:
+    """Data sets hold x_test and y_test, or x_val and y_val, beside the training data."""
+    for split in ("test", "val"):
+        if len(chosen := [key for key in keys if split_of(key) == split]) > 1:
+            if chosen != keys:
+                log.warning("%s: only %s are used", subject, chosen)
+            return chosen
+    return keys
 
 
 def _split(given: Mapping[str, Array], subject: str) -> tuple[dict[str, Array], list[str], bool]:
-    arrays = {key: np.asarray(given[key]) for key in _test_split(list(given), subject)}
-    named = [key for key in arrays if _LABELS.fullmatch(_TEST_SPLIT.sub("", key))]
+    arrays = {key: np.asarray(given[key]) for key in _held_out(list(given), subject)}
+    if len(arrays) > 2:  # a list of the classes' names may stand beside the samples
+        rows = max(arrays.values(), key=np.size).shape[:1]
+        texts = [key for key, array in arrays.items() if array.dtype.kind in "SU"]
+        arrays = {k: a for k, a in arrays.items() if a.shape[:1] == rows or k not in texts}
+    named = list(filter(holds_labels, arrays))
     if list(arrays) == [f"arr_{position}" for position in range(len(arrays))]:
         named = list(arrays)[-1:]
     if len(named) != 1 or len(arrays) < 2:
@@ -97,13 +100,8 @@ class StackReader:
         settings: Preprocessing,
     ) -> None:
         self._feeds, descriptions = list[tuple[Array, Callable[[Array], Array]]](), {}
-        for position, (name, value) in enumerate(inputs.items()):
-            plain = re.sub(r"^serving_default_|:\d+$", "", value.tensor.name)
-            keys = [name, value.tensor.name, plain, f"input{position}", f"arr_{position}"]
-            keys += stacks if len(stacks) == len(inputs) == 1 else ("x", "images", "inputs")
-            keys = keys[: None if len(inputs) == 1 else -3]
-            if (key := next((key for key in keys if key in stacks), None)) is None:
-                raise ValueError(f"the data has {list(stacks)}, but the model takes {list(inputs)}")
+        keys = keys_for(inputs, stacks)
+        for position, (key, value) in enumerate(zip(keys, inputs.values(), strict=True)):
             known = metadata.inputs.get(position, TensorMetadata())
             convert, descriptions[key] = _converter(stacks[key], key, value, known, settings)
             self._feeds.append((stacks[key], convert))
@@ -119,24 +117,16 @@ def _converter(
     """From a row to the input, and that in words."""
     found = f"{key!r} is {stack.dtype.name} {brackets(stack.shape)}"
     misfit = f"{found}, but the model takes {value.type} {brackets(value.shape)} for each sample"
-    row = _squeezed(stack.shape[1:])
+    row = squeezed(stack.shape[1:])
     if (
         stack.dtype.kind == "f"
         and not np.isfinite([stack.min(initial=0), stack.max(initial=0)]).all()
     ):
         raise ValueError(f"{key!r} holds NaN or an infinity")
-    is_asked = bool(settings.mean or settings.std or settings.bgr)
-    if is_asked or (stack.dtype == np.uint8 and value.type != "uint8" and len(row) > 1):
-        from litelower.tools.media.pictures import PictureReader
-
-        pictures = PictureReader(value, metadata, settings.mean, settings.std, settings.bgr)
-        if row != _squeezed(pictures.shape) or stack.dtype.kind not in "iuf":
-            raise ValueError(f"{found}, but the pictures must be {brackets(pictures.shape)} each")
-        return (
-            lambda pixels: pictures.from_pixels(pixels.reshape(pictures.shape).astype(np.float32)),
-            pictures.description.partition("; ")[2],
-        )
-    if row not in (_squeezed(value.shape), _squeezed(value.shape[1:])):
+    if settings.is_for_pixels or (stack.dtype == np.uint8 and value.type != "uint8" and row[1:]):
+        pictures = pixel_reader(stack, key, value, metadata, settings)
+        return pictures.from_pixels, pictures.description.partition("; ")[2]
+    if row not in (squeezed(value.shape), squeezed(value.shape[1:])):
         raise ValueError(misfit)
     fill = partial(np.resize, new_shape=value.shape)  # a batch is filled with copies
     if value.type == "string" and stack.dtype.kind in "SU":
@@ -149,21 +139,9 @@ def _converter(
     is_real = stack.dtype.kind == "f" or (stack.dtype.kind in "iub" and stack.dtype != np.int8)
     if not is_real or value.dtype.kind in "ObcSU":
         raise ValueError(misfit)
-    if value.quant:
-        _warn_of_clipping(stack, key, value)
-    elif value.dtype.kind in "iu" and not np.array_equal(to_stored(stack, value), stack):
+    if problem := badly_clipped(stack, value):
+        log.warning("%r %s", key, problem)
+    is_plain_integer = value.dtype.kind in "iu" and not value.quant
+    if is_plain_integer and not np.array_equal(to_stored(stack, value), stack):
         raise ValueError(f"{misfit}, and these numbers are not of that type")
     return lambda real: fill(to_stored(np.asarray(real), value)), describe_storage(value)
-
-
-def _warn_of_clipping(stack: Array, key: str, value: Value) -> None:
-    ends = np.array([stack.min(), stack.max()], np.float64)
-    if value.quant and value.quant.scales.size == 1:
-        kept = to_real(to_stored(ends, value), value)
-        if np.abs(kept - ends).max() > (ends[1] - ends[0]) / 2 + value.quant.scale:
-            message = "%r runs from %g to %g, but the quantized input keeps only %g to %g of that"
-            log.warning(message, key, *ends, *kept)
-
-
-def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(size for size in shape if size != 1)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from litelower.tools.media.encoding import badly_clipped, to_stored
 from litelower_lowering.ir.values import Value
 from litelower_models.diagnostics import brackets, printable
 from litelower_models.files import write_atomically
@@ -40,7 +41,7 @@ def read_arrays(
         raise ValueError("this is not a whole .npy or .npz file of numbers or text") from None
     found, unused = [], dict.fromkeys(arrays)
     for position, (name, value) in enumerate(inputs.items()):
-        keys = [name, value.tensor.name, member_name(name), f"input{position}", f"arr_{position}"]
+        keys = input_keys(name, value, position)
         keys += arrays if len(arrays) == len(inputs) == 1 else ()
         key = next((key for key in keys if key in arrays), "")
         unused.pop(key, None)
@@ -53,9 +54,28 @@ def read_arrays(
     return found
 
 
+def input_keys(name: str, value: Value, position: int) -> list[str]:
+    """What an archive may call an input, the surest first."""
+    plain = re.sub(r"^serving_default_|:\d+$", "", value.tensor.name)
+    numbered = [f"input{position}", f"arr_{position}"]
+    return [name, value.tensor.name, member_name(name), plain, *numbered]
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
 def _fitted(array: Array, name: str, value: Value) -> Array:
-    """NumPy's default types, float64 and int64, are narrowed. Other differences are mistakes."""
+    """NumPy's default types, float64 and int64, are narrowed, and floats are quantized."""
     given, wanted = array.dtype, value.dtype
+    if array.ndim != value.rank and squeezed(array.shape) == squeezed(value.shape):
+        array = array.reshape(value.shape)
+    if array.shape == value.shape and value.quant and given.kind == "f" and wanted.kind in "iu":
+        if np.isnan(array).any():
+            raise ValueError(f'it holds NaN, which the quantized input "{name}" cannot')
+        if problem := badly_clipped(array, value):
+            raise ValueError(f"it {problem}; give real values, or what it stores as {value.type}")
+        return to_stored(array, value)
     kind = "f" if value.type == "bfloat16" else wanted.kind
     is_same_kind = given.kind == kind and (kind in "fc" or given.name == wanted.name)
     is_text = given.kind in "SU" and value.type == "string"

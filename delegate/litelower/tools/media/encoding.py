@@ -25,6 +25,20 @@ def to_real(stored: Array, value: Value) -> Array:
     return dequantize(stored, value) if value.quant or value.type == "bfloat16" else stored
 
 
+def badly_clipped(real: Array, value: Value) -> str | None:
+    """In words, if a quantized input would lose over half of the numbers' range."""
+    if not (real.size and value.quant and value.quant.scales.size == 1):
+        return None
+    low, high = ends = np.array([real.min(), real.max()], np.float64)
+    kept = to_real(to_stored(ends, value), value)
+    if np.abs(kept - ends).max() <= (high - low) / 2 + value.quant.scale:
+        return None
+    return (
+        f"runs from {low:g} to {high:g}, but the quantized input keeps only {kept[0]:g} to "
+        f"{kept[1]:g} of that"
+    )
+
+
 def describe_storage(value: Value) -> str:
     if value.quant is None:
         return f"as {value.type}"

@@ -72,11 +72,11 @@ class PictureReader:
         picture = open_picture(path, self._mode).resize(
             (self._width, self._height), Image.Resampling.BILINEAR
         )
-        return self.from_pixels(np.atleast_3d(np.asarray(picture, np.float32)))
+        return self.from_pixels(np.asarray(picture))
 
     def from_pixels(self, pixels: Array) -> Array:
         """From [height, width, channels] at the input's size, red first, in 0..255."""
-        pixels = pixels[..., self._order]
+        pixels = np.asarray(pixels, np.float32).reshape(self.shape)[..., self._order]
         value = self._value
         if self._normalisation is None:
             stored = (pixels + np.iinfo(value.dtype).min).astype(value.dtype)

@@ -35,6 +35,10 @@ class Preprocessing:
     bgr: bool = False
     sample_rate: int | None = None
 
+    @property
+    def is_for_pixels(self) -> bool:
+        return bool(self.mean or self.std or self.bgr)
+
 
 class Samples:
     """Files as calls of a model. Raises ValueError if it can take none of them.
@@ -107,6 +111,8 @@ class Samples:
 
     def _reader(self, kind: Kind) -> Callable[[Path], WeightedCalls]:
         if kind == "array":
+            if self._settings.is_for_pixels and "picture" not in self._kinds.values():
+                log.warning("--mean, --std and --bgr do not apply to files of arrays")
             return lambda path: [(read_arrays(path, self._inputs, self._signature), 1)]
         if len(self._inputs) != 1:
             raise ValueError(how_to_give(self._inputs))

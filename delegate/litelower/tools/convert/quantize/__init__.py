@@ -114,11 +114,15 @@ def quantize_model(model: Model, source: Model, data: Data, request: Request) ->
     """`model` is `source` after its rewrites. Raises ModelError if no result is close enough."""
     model = with_plain_weights(model, Plan(model, [], has_own_host=False).graphs)
     request.progress("calibrating")
-    search = _Search(original := Baseline(model, data), request, source)
+    original, is_static = Baseline(model, data), request.mode in STATIC
+    if is_static:
+        _require_variety(original)
+    search = _Search(original, request, source)
     first, mends = search.attempt(()), list[Mend]()
     plain_error = first.verdict.error if request.check else None
     if request.check and request.problems(first.verdict, _HARMLESS):
-        for kind, change in (("mask", soften_masks), ("equalise", equalise)):
+        even_out = partial(equalise, trusts_ranges=is_static)
+        for kind, change in (("mask", soften_masks), ("equalise", even_out)):
             changed, found = _changed(search.baseline, source, kind, change)
             if found and original.judge(changed).error <= FLOAT_TOLERANCE:
                 request.progress("calibrating after exact changes")
@@ -145,6 +149,19 @@ def quantize_model(model: Model, source: Model, data: Data, request: Request) ->
                 for each in problems
             )
     return Quantized(result, verdict.differences, mends, plain_error)
+
+
+def _require_variety(baseline: Baseline) -> None:
+    """Ranges from blank data pass the check on that data, and fit no real input."""
+    entries = baseline.entries.values()
+    inputs = [(entry, value) for entry in entries for value in entry.graph.inputs]
+    ranges = [entry.extremes.range(value.index) for entry, value in inputs]
+    are_floats = bool(inputs) and all(value.type == "float32" for _, value in inputs)
+    if are_floats and all(low == high for low, high in ranges):
+        raise ValueError(
+            f"the calibration data is {ranges[0][0]:zg} throughout; give inputs like those that "
+            "the model gets in use"
+        )
 
 
 def _changed(

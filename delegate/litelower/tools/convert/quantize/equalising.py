@@ -1,7 +1,8 @@
 """Even out the ranges of channels between the layers that write them and those that read them.
 
 A channel that is divided in its writer's weights and multiplied in its readers' leaves the outputs
-as they were. The factors are powers of two, so not even the rounding of floats changes.
+as they were. The factors are powers of two, so not even the rounding of floats changes. Under
+RELU6 that holds only while a channel stays below the limit, before and after.
 """
 
 from __future__ import annotations
@@ -14,20 +15,27 @@ import numpy as np
 from litelower.tools.convert.quantize.baseline import Entry
 from litelower.tools.damage.gradients import option
 from litelower.tools.damage.running import FILTERS
+from litelower_lowering.execution.evaluation import static_kernel
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
+from litelower_lowering.runtime import Runtime
 from litelower_models.format import storage
 from litelower_models.graph import Array, Subgraph
 
 _LEAST_GAIN = 1.5  # by which the expected noise must fall
 _LEAST_SHIFT, _MOST_SHIFT = 2, 24  # in bits; less is as likely an accident of the samples
 # With any positive factor for each channel, f(factor * x) = factor * f(x).
-_HOMOGENEOUS = frozenset({
-    "RELU", "LEAKY_RELU", "PRELU", "MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR",
-    "RESIZE_NEAREST_NEIGHBOR", "PAD", "MIRROR_PAD",
+_SPATIAL = frozenset({
+    "MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR",
+    "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND",
 })  # fmt: skip
-_POOLS = ("MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
-_CLAMPS_ONLY_AT_ZERO = (0, 1)  # no fused activation, and RELU
+_HOMOGENEOUS = _SPATIAL | {"RELU", "RELU6", "LEAKY_RELU", "PRELU", "PAD", "MIRROR_PAD"}
+_REARRANGING = frozenset({
+    "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V",
+    "UNPACK", "GATHER", "TILE", "REVERSE_V2", "SPACE_TO_DEPTH",
+})  # fmt: skip
+_NONE, _RELU, _RELU6 = 0, 1, 3  # fused activations
+_BELOW_CLAMP = 3  # half of RELU6's limit, which leaves room for inputs that were not seen
 _FIXED = 0  # the channel that stands for all that may not be scaled
 
 
@@ -38,6 +46,18 @@ class _Channels:
 
     def along(self, per_channel: Array) -> Array:
         return per_channel.reshape(-1, *[1] * (-self.axis - 1))
+
+    def spread(self, value: Value) -> Array:
+        """The channel of each element."""
+        return np.broadcast_to(self.along(self.numbers), value.shape)
+
+
+def _along_one_axis(numbers: Array) -> _Channels | None:
+    for axis in range(-1, -numbers.ndim - 1, -1):
+        found = _Channels(axis, np.moveaxis(numbers, axis, -1)[(0,) * (numbers.ndim - 1)])
+        if (numbers == found.along(found.numbers)).all():
+            return found
+    return None
 
 
 @dataclass(frozen=True)
@@ -64,21 +84,27 @@ class _Sets:
             self._parents[high] = low
 
 
-def equalise(entry: Entry, subgraph: Subgraph, judged: set[int]) -> Iterator[tuple[Step, str]]:
+def equalise(
+    entry: Entry, subgraph: Subgraph, judged: set[int], *, trusts_ranges: bool
+) -> Iterator[tuple[Step, str]]:
     """Edit the constants of `subgraph`, and tell of each group of layers by its first writer.
 
-    The tensors in `judged` keep their numbers.
+    The tensors in `judged` keep their numbers. So do those of a RELU6, unless the model will rely
+    on the calibrated ranges anyway.
     """
     tracker = _Tracker(entry)
     for value, channels in tracker.tracked.items():
-        if value.index in judged:
+        is_clamp_unknown = value in tracker.clamped and not (trusts_ranges and channels.axis == -1)
+        if value.index in judged or is_clamp_unknown:
             tracker.same.join(channels.numbers, _FIXED)
     roots = np.array([tracker.same.find(number) for number in range(tracker.count)])
     peaks, weights, neighbours = np.zeros(len(roots)), np.zeros(len(roots)), _Sets()
+    clamped = np.zeros(len(roots))
     for value, channels in tracker.tracked.items():
         members, seen = roots[channels.numbers], entry.extremes.peaks(value.index)
         if channels.axis == -1 and seen.shape == members.shape:
             np.maximum.at(peaks, members, seen)
+            np.maximum.at(clamped, members, seen * (value in tracker.clamped))
         if (free := members[members != _FIXED]).size:
             neighbours.join(np.unique(free), int(free[0]))
     for edit in (edit for edit in tracker.edits if edit.power > 0):
@@ -87,7 +113,7 @@ def equalise(entry: Entry, subgraph: Subgraph, judged: set[int]) -> Iterator[tup
     shifts, weights = np.zeros(len(roots)), np.sqrt(weights)
     for region in np.unique(regions[roots != _FIXED]):
         members = np.unique(roots[regions == region])
-        shifts[members] = found = _shifts(peaks[members], weights[members])
+        shifts[members] = found = _shifts(peaks[members], weights[members], clamped[members])
         if found.any():
             edits = [e for e in tracker.edits if shifts[roots[e.channels.numbers]].any()]
             edits = [e for e in edits if region in regions[e.channels.numbers]]
@@ -115,16 +141,23 @@ def _importance(edit: _Edit, entry: Entry) -> Array:
     return np.asarray(np.maximum(ranges, floor) ** -2.0 @ sums)
 
 
-def _shifts(peaks: Array, weights: Array) -> Array:
-    """Bits by which to lower each channel, so that activations and weights share the spread."""
+def _shifts(peaks: Array, weights: Array, clamped: Array) -> Array:
+    """Bits by which to lower each channel, so that activations and weights share the spread.
+
+    `clamped` is each one's peak under a RELU6, or 0. One that comes near the limit stays as it is.
+    """
     is_live, shifts = (peaks > 0) & (weights > 0), np.zeros(len(peaks))
     if is_live.sum() < 2:
         return shifts
     wanted = np.log2(peaks[is_live] / weights[is_live]) / 2
-    shifts[is_live] = wanted - np.sort(wanted)[(len(wanted) - 1) // 2]
+    is_pinned = clamped > _BELOW_CLAMP
+    anchors = np.sort(wanted[is_pinned[is_live]] if is_pinned[is_live].any() else wanted)
+    shifts[is_live] = wanted - anchors[(len(anchors) - 1) // 2]
     is_unread = (peaks > 0) & ~is_live
     shifts[is_unread] = np.log2(peaks[is_unread] / np.median(peaks[is_live])).clip(0)
     shifts = np.rint(shifts * (np.abs(shifts) >= _LEAST_SHIFT)).clip(-_MOST_SHIFT, _MOST_SHIFT)
+    with np.errstate(divide="ignore"):
+        shifts = np.maximum(shifts, np.ceil(np.log2(clamped / _BELOW_CLAMP))) * ~is_pinned
 
     def noise(factors: Array) -> float:
         ranges, gains = peaks / factors, weights * factors
@@ -155,15 +188,21 @@ class _Tracker:
         self.count, self.same = _FIXED + 1, _Sets()
         self.tracked: dict[Value, _Channels] = {}
         self.edits: list[_Edit] = []
+        self.clamped: set[Value] = set()
         for step in entry.graph.steps:
             if step.verdict == "folded":
                 continue
-            is_plain = step.verdict == "ready" and len(step.outputs) == 1
-            is_plain = is_plain and step.output.type == "float32" and step.output.rank > 0
             self._absorbed: list[Value] = []
-            if is_plain and (channels := self._follow(step)):
+            is_plain = step.verdict == "ready" and bool(step.outputs)
+            is_plain &= all(v.type == "float32" and v.rank > 0 and v.size > 0 for v in step.outputs)
+            if is_plain and step.name in _REARRANGING:
+                self._rearrange(step)
+            elif is_plain and len(step.outputs) == 1 and (channels := self._follow(step)):
                 self.tracked[step.output] = channels
-                if option(step, "fused_activation_function") not in _CLAMPS_ONLY_AT_ZERO:
+                activation = option(step, "fused_activation_function")
+                if activation == _RELU6 or step.name == "RELU6":
+                    self.clamped.add(step.output)
+                elif activation not in (_NONE, _RELU):
                     self.same.join(channels.numbers, _FIXED)
             for value in step.operands:
                 if value in self._absorbed:
@@ -191,28 +230,31 @@ class _Tracker:
             return None
         if step.name in _HOMOGENEOUS:
             is_kept = step.output.shape[channels.axis] == data.shape[channels.axis]
-            return (
-                self._take(data)
-                if is_kept and (channels.axis == -1 or step.name not in _POOLS)
-                else None
-            )
-        numbers = np.broadcast_to(channels.along(channels.numbers), data.shape)
-        if step.name == "TRANSPOSE":
-            numbers = numbers.transpose(step.input(1).ints())
-        elif step.name in ("MEAN", "SUM", "REDUCE_MAX"):
-            axes = {axis % data.rank for axis in step.input(1).ints()}
-            if data.rank + channels.axis in axes:
-                return None
-            numbers = numbers.max(tuple(axes))
-        elif step.name not in ("RESHAPE", "SQUEEZE", "EXPAND_DIMS"):
+            is_across = channels.axis != -1 and step.name in _SPATIAL
+            return self._take(data) if is_kept and not is_across else None
+        if step.name not in ("MEAN", "SUM", "REDUCE_MAX"):
             return None
-        numbers = numbers.reshape(step.output.shape)
-        for axis in range(-1, -numbers.ndim - 1, -1) if numbers.size else ():
-            found = _Channels(axis, np.moveaxis(numbers, axis, -1)[(0,) * (numbers.ndim - 1)])
-            if (numbers == found.along(found.numbers)).all():
-                self._take(data)
-                return found
-        return None
+        axes = {axis % data.rank for axis in step.input(1).ints()}
+        if data.rank + channels.axis in axes:
+            return None
+        numbers = channels.spread(data).max(tuple(axes)).reshape(step.output.shape)
+        if found := _along_one_axis(numbers):
+            self._take(data)
+        return found
+
+    def _rearrange(self, step: Step) -> None:
+        """The node's own kernel shows where it puts each channel."""
+        data = step.input(step.name == "SPLIT")
+        channels = self.tracked.get(data)
+        if not channels or not all(v is data or v.is_constant for v in step.operands):
+            return
+        numbers = channels.spread(data).astype(np.float32)
+        given = [numbers if v is data else None if v is None else v.array for v in step.inputs]
+        moved = static_kernel(step, Runtime())(*given)
+        found = [each for array in moved if (each := _along_one_axis(array.astype(int)))]
+        if len(found) == len(step.outputs):
+            self._take(data)
+            self.tracked.update(zip(step.outputs, found, strict=True))
 
     def _layer(self, step: Step) -> _Channels | None:
         data_at, bias_at = (2, 3) if step.name == "TRANSPOSE_CONV" else (0, 2)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -57,12 +59,20 @@ class Layers:
         self._groups = self._find_groups()
 
     def matching(self, pattern: str) -> list[Place]:
-        """By operator, by name, or by a part of the name. `*` and `?` are wildcards."""
-        return [
+        """By operator, a part of the name or wildcards, or else as a regular expression."""
+        found = [
             place
             for place, step in self.steps.items()
             if pattern == step.name or pattern in step.label or fnmatchcase(step.label, pattern)
         ]
+        with suppress(re.error):
+            loose = re.compile(pattern, re.IGNORECASE)
+            found = found or [
+                place
+                for place, step in self.steps.items()
+                if loose.fullmatch(step.name) or loose.search(step.label)
+            ]
+        return found
 
     def writer(self, tensor: Place) -> Place | None:
         return self._writers.get(tensor)
