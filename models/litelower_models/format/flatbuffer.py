@@ -140,9 +140,8 @@ class Table:
     def _vector(self, field: int, width: int) -> tuple[int, int]:
         if not (offset := self._offsets[field]):
             return 0, 0
-        at = (
-            self.position + offset
-        )  # `target`, spelled out as this is most of a large model's reading
+        # `target`, spelled out as this is most of a large model's reading.
+        at = self.position + offset
         at += _U32(self._view, at)[0]
         count = _U32(self._view, at)[0]
         if at + 4 + count * width > len(self._view):

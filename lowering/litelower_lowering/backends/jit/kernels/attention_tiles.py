@@ -42,10 +42,8 @@ class TiledAttention(Attention):
     def candidates(self, target: Target) -> list[QueryTile]:
         rows, lanes, costs = self.out.shape[-2], target.lanes, target.costs
         fitting = _LARGEST_STACK_BYTES // (4 * lanes * (self.keys.shape[-1] + self.out.shape[-1]))
-
-        most = (
-            min(max(BLOCK // lanes, 2), 4) if self.ceilings else 4
-        )  # a taller tile skips fewer blocks
+        # A taller tile skips fewer blocks.
+        most = min(max(BLOCK // lanes, 2), 4) if self.ceilings else 4
 
         def tile(vectors: int) -> QueryTile:
             scalars = floor_power_of_two(
