@@ -17,6 +17,7 @@ from litelower_models.format.reader import read_model
 from litelower_models.format.writer import write_model
 from support import cli, corpus, oracle, real_gpu
 from support.generators import GENERATORS, Sketch, cases
+from support.generators.layout import Typed
 from support.real_gpu import needs_gpu
 
 # Those that share a form with others, or whose generated nodes the GPU takes as they are.
@@ -213,6 +214,39 @@ def traps(g):
     g.node("SUB", terms, [g.output([3, 5], "int8", **scale)], "SubOptions")
 
 
+def upsampling_traps(g):
+    for size, activation, scale in ((3, "NONE", {}), (2, "RELU6", {}), (3, "RELU", {"scale": 0.3})):
+        kind, shape = "int8" if scale else "float32", [1, 2 * size, 2 * size, 4]
+        weights = g.weights([4, 3, 3, 2], kind, **{"scale": 0.004} if scale else {})
+        g.node(
+            "TRANSPOSE_CONV",
+            [g.constant(shape), weights, g.feed([1, size, size, 2], kind, **scale)],
+            [g.output(shape, kind, **scale)],
+            "TransposeConvOptions",
+            stride_w=2,
+            stride_h=2,
+            fused_activation_function=activation,
+        )
+
+
+def other_traps(g):
+    terms = [g.feed([2, 8], "int32"), g.feed([2, 8], "int32")]
+    g.node("SUB", terms, [g.output([2, 8], "int32")], "SubOptions", fused_activation_function=3)
+    g.node("LEAKY_RELU", [g.feed([2, 7])], [g.output([2, 7])], "LeakyReluOptions", alpha=1.5)
+    terms = [g.feed([8]), g.weights([4, 8]), None]
+    g.node("FULLY_CONNECTED", terms, [g.output([1, 4])], "FullyConnectedOptions")
+    terms = [g.feed([3], "int32", values=[3, 0, 8]), g.weights([9, 6], "int8", scale=0.1)]
+    g.node("EMBEDDING_LOOKUP", terms, [g.output([3, 6])])
+    results = [g.tensor([4, 5]), g.output([4, 5], "int32")]
+    g.node("TOPK_V2", [g.feed([4, 9]), g.constant(5)], results)
+
+
+def padded_pool(g):
+    widths = g.constant([[0, 0], [1, 1], [1, 0], [0, 0]])
+    terms = [g.feed([1, 4, 4, 3]), widths, g.constant(-np.inf, "float32")]
+    g.node("PADV2", terms, [g.output([1, 6, 5, 3])])
+
+
 def agreement_on_gpu(g, content):
     expected = oracle.run_litert(g.build(), [g.arrays])[0]
     return [
@@ -222,12 +256,31 @@ def agreement_on_gpu(g, content):
 
 
 @needs_gpu
-def test_what_the_gpu_gets_wrong_is_warned_of_and_cured(g, driver):
-    traps(g)
+@pytest.mark.parametrize("add", [traps, upsampling_traps, other_traps, padded_pool])
+def test_what_the_gpu_gets_wrong_is_warned_of_and_cured(g, driver, add):
+    add(g)
     report = predict_stock(g.build(), target="gpu")
-    assert [(f.effect, f.convert_cures) for f in report.warnings] == [("wrong", True)] * 8
+    verdicts = [(f.effect, f.convert_cures) for f in report.warnings]
+    assert verdicts == [("wrong", True)] * len(g.graph.nodes)
     assert not any(agreement_on_gpu(g, g.build()))
     assert all(agreement_on_gpu(g, litelower.convert(g.build(), target="gpu").content))
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", [[5, 96], [5, 3, 4]], ids=["blocks", "rank 3"])
+def test_tables_that_crash_the_gpu_are_cured(driver, shape):
+    g = Typed(np.random.default_rng(0))
+    table = g.weights(shape, "int4" if len(shape) == 2 else "float32")
+    if len(shape) == 2:
+        g.quantize_in_blocks(table, g.rng.uniform(0.01, 1, (5, 3)).astype(np.float16))
+    picks = g.feed([3], "int32", values=[4, 0, 2])
+    g.node("EMBEDDING_LOOKUP", [picks, table], [g.output([3, *shape[1:]])])
+    assert not predict_stock(g.build(), target="gpu").loads
+    with pytest.raises(RuntimeError):
+        run_on_gpu(g.build(), [g.arrays])
+    content = cured(g)
+    assert real_gpu.ask(content).on_cpu == 0
+    assert all(agreement_on_gpu(g, content))
 
 
 @needs_gpu

@@ -16,6 +16,7 @@ from litelower_lowering.rewrite.inlining import inlined
 from litelower_lowering.rewrite.patterns import open_reshape
 from litelower_lowering.rewrite.sizing import ShapeInvariants
 from litelower_lowering.targets.gpu import hazards
+from litelower_lowering.targets.gpu.preparation import table_blocks
 from litelower_lowering.targets.gpu.rules import refusal
 from litelower_lowering.targets.versions import needed_version
 from litelower_models.graph import ABSENT, Node, Subgraph
@@ -102,6 +103,8 @@ def _is_taken(editor: Editor, spec: Spec) -> bool:
         is_stored = writer is None or editor.is_stored(value) or _is_half_weights(editor, writer)
         seen.setdefault(value, value if is_stored else replace(value, source=None))
     spec = replace(spec, inputs=tuple(value and seen[value] for value in spec.inputs))
+    if spec.op == "EMBEDDING_LOOKUP" and any(table_blocks(spec)):
+        return False
     return not refusal(spec) and not hazards.CONSTRAINTS.breach(spec)
 
 

@@ -8,24 +8,42 @@ from functools import reduce
 
 import numpy as np
 
-from litelower_lowering.analysis.export import canonical, indices, new_value
+from litelower_lowering.analysis.export import Spec, canonical, indices, new_value
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
 from litelower_lowering.ops.common.checks import with_size
 from litelower_lowering.ops.reduction import Reduce
 from litelower_lowering.rewrite.gpu.draft import Draft, Inexact, around, merged, runs
-from litelower_lowering.rewrite.gpu.moves import form, permute, result_like, spread
+from litelower_lowering.rewrite.gpu.moves import cut, form, pad, permute, result_like, spread
+from litelower_lowering.targets.gpu import hazards
 from litelower_lowering.targets.gpu import operators as known
 from litelower_lowering.targets.gpu.rules import HIGHEST_RANK
 from litelower_models.format.schema import make_options
 from litelower_models.graph import Options, Shape
 
-_RELU6 = 3
+# By the number of a fused activation: its own operator, and the limits that it clamps to.
+_CLAMPS = {1: ("RELU", 0, None), 2: ("RELU_N1_TO_1", -1, 1), 3: ("RELU6", 0, 6)}
+_VALID = 1
 
 
 def _options(step: Step, **changed: object) -> Options | None:
     options = canonical(step).options
     return options and Options(options.table, options.fields | changed)
+
+
+def _activated(draft: Draft, step: Step, data: Value) -> Value:
+    """Apply the step's fused activation in nodes of its own."""
+    if not (activation := step.options["fused_activation_function"]):
+        return data
+    if activation not in _CLAMPS:
+        raise Inexact
+    op, *limits = _CLAMPS[activation]
+    if data.quant or data.dtype.kind == "f":
+        return draft.node(op, [data], data.shape, data)
+    for op, limit in zip(("MAXIMUM", "MINIMUM"), limits, strict=True):
+        if limit is not None:
+            data = draft.node(op, (data, draft.constant(limit, data)), data.shape, data)
+    return data
 
 
 def _in_step(draft: Draft, values: Sequence[Value], whole: Shape) -> tuple[list[Value], Shape]:
@@ -53,6 +71,15 @@ def _elementwise(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequenc
     values, shape = _in_step(draft, operands, step.output.shape)
     if len(values) == 2 and values[0] is values[1] and step.name not in ("ADD", "MUL"):
         raise Inexact
+    if step.options.get("fused_activation_function") and like.type == "int32":
+        bare = _options(step, fused_activation_function=0)
+        return [_activated(draft, step, draft.node(step.name, values, shape, like, bare))]
+    if step.name == "LEAKY_RELU" and not 0 <= step.options["alpha"] <= 1:
+        if like.type != "float32":
+            raise Inexact
+        rows = _rows(draft, values[0], shape[-1] if shape else 1)
+        slopes = draft.constant(np.full(rows.shape[-1], step.options["alpha"]), rows)
+        return [draft.node("PRELU", (rows, slopes), rows.shape, like)]
     options = None if step.name == "CAST" else _options(step)
     return [draft.node(step.name, values, shape, like, options)]
 
@@ -139,6 +166,20 @@ def _rows(draft: Draft, data: Value, length: int) -> Value:
     return draft.view(data, (1, 1, data.size // length, length))
 
 
+@form("TOPK_V2")
+def _top(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
+    """Of equal elements the first is chosen, so the padding never is."""
+    data = _rows(draft, operands[0], operands[0].shape[-1])
+    if data.type != "float32" or not draft.is_stored(step.input(1)):
+        raise Inexact
+    widths = [(0, 0)] * 3 + [(0, -data.shape[-1] % 4)]
+    count = step.outputs[0].shape[-1]
+    inputs = (pad(draft, data, widths, draft.constant(-np.inf, data)), indices(count))
+    results = tuple(new_value((*data.shape[:3], count), each.type) for each in step.outputs)
+    draft.specs.append(Spec(step.name, inputs, results))
+    return results
+
+
 @form("SOFTMAX")
 def _softmax(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
     data, beta = _rows(draft, operands[0], operands[0].shape[-1]), step.options["beta"]
@@ -176,10 +217,25 @@ def _dense(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Valu
         return [draft.node(step.name, (data, weights, bias), shape, step.output, options)]
     bare = _options(step, keep_num_dims=True, fused_activation_function=0)
     product = draft.node(step.name, (data, weights, None), shape, step.output, bare)
-    if (activation := step.options["fused_activation_function"]) > _RELU6:  # ADD only clamps
-        raise Inexact
-    options = make_options("AddOptions", fused_activation_function=activation)
-    return [draft.node("ADD", (product, bias), shape, step.output, options)]
+    total = draft.node("ADD", (product, bias), shape, step.output, make_options("AddOptions"))
+    return [_activated(draft, step, total)]
+
+
+@form("TRANSPOSE_CONV")
+def _transposed_convolution(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
+    """Where the GPU would crop it wrongly, the whole picture is made and then cut."""
+    _, weights, data = operands[:3]
+    shape, spans = list(step.output.shape), [range(size) for size in step.output.shape]
+    options = _options(step, fused_activation_function=0)
+    if next(hazards.same_padding(canonical(step)), None):
+        options = _options(step, fused_activation_function=0, padding=_VALID)
+        for axis, stride in ((1, step.options["stride_h"]), (2, step.options["stride_w"])):
+            start = hazards.same_crop(shape[axis], weights.shape[axis], stride)
+            spans[axis] = range(start, start + shape[axis])
+            whole = (data.shape[axis] - 1) * stride + weights.shape[axis]
+            shape[axis] = max(whole, spans[axis].stop)
+    result = draft.node(step.name, (indices(shape), *operands[1:]), shape, step.output, options)
+    return [_activated(draft, step, cut(draft, result, spans))]
 
 
 @form("DEPTHWISE_CONV_2D")

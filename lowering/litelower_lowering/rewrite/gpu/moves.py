@@ -10,13 +10,14 @@ import numpy as np
 
 from litelower_lowering.analysis.export import indices, new_value
 from litelower_lowering.ir.steps import Step
-from litelower_lowering.ir.values import Value
+from litelower_lowering.ir.values import Quant, Value
 from litelower_lowering.ops.common.checks import with_size
 from litelower_lowering.ops.indexing import Gather
 from litelower_lowering.ops.joining import Concatenation, Split
 from litelower_lowering.ops.padding import MirrorPad, Pad
 from litelower_lowering.ops.slicing import Slice
 from litelower_lowering.rewrite.gpu.draft import Draft, Inexact, around, merged
+from litelower_lowering.targets.gpu.hazards import is_infinite
 from litelower_lowering.targets.gpu.rules import HIGHEST_RANK
 from litelower_models.format.schema import make_options
 from litelower_models.graph import Array, Shape
@@ -43,7 +44,7 @@ def _along(draft: Draft, data: Value, axis: int, change: Callable[[Value, int], 
     return draft.declared(result, with_size(data.shape, axis, result.shape[2]))
 
 
-def _cut(draft: Draft, data: Value, spans: Sequence[range]) -> Value:
+def cut(draft: Draft, data: Value, spans: Sequence[range]) -> Value:
     """Of a tensor of rank 4 at most, by rising ranges."""
     counts = tuple(map(len, spans))
     if counts == data.shape:
@@ -68,11 +69,11 @@ def take(draft: Draft, data: Value, axis: int, positions: Value | Array | range)
             if len(span) == data.shape[axis]:
                 return data
 
-            def cut(part: Value, at: int) -> Value:
+            def sliced(part: Value, at: int) -> Value:
                 spans = [span if i == at else range(size) for i, size in enumerate(part.shape)]
-                return _cut(draft, part, spans)
+                return cut(draft, part, spans)
 
-            return _along(draft, data, axis, cut)
+            return _along(draft, data, axis, sliced)
         positions = indices(picks)
     listed = draft.view(positions, (positions.size,))
 
@@ -132,7 +133,23 @@ def _tile(draft: Draft, data: Value, times: Sequence[int]) -> Value:
     return data
 
 
-def _pad(draft: Draft, data: Value, widths: Sequence[Sequence[int]], *fill: Value) -> Value:
+def _framed(draft: Draft, data: Value, widths: Sequence[Sequence[int]], fill: float) -> Value:
+    """Pad by joining stored borders to it."""
+    for axis, side in enumerate(widths):
+        if any(side):
+            whole = with_size(data.shape, axis, data.shape[axis] + sum(side))
+            before, after = (
+                [draft.constant(np.full(around(whole, axis, width), fill), data)] * bool(width)
+                for width in side
+            )
+            parts = [*before, draft.view(data, around(data.shape, axis)), *after]
+            options = make_options("ConcatenationOptions", axis=2)
+            joined = draft.node("CONCATENATION", parts, around(whole, axis), data, options)
+            data = draft.declared(joined, whole)
+    return data
+
+
+def pad(draft: Draft, data: Value, widths: Sequence[Sequence[int]], *fill: Value) -> Value:
     """The first axis is left alone, as the GPU takes it for the batch."""
 
     def padded(part: Value, sides: Sequence[Sequence[int]]) -> Value:
@@ -142,6 +159,8 @@ def _pad(draft: Draft, data: Value, widths: Sequence[Sequence[int]], *fill: Valu
     whole = tuple(size + sum(side) for size, side in zip(data.shape, widths, strict=True))
     if whole == data.shape:
         return data
+    if fill and draft.is_stored(fill[0]) and is_infinite(fill[0]):
+        return _framed(draft, data, widths, fill[0].array.item())
     if data.rank < HIGHEST_RANK:
         extra = HIGHEST_RANK - data.rank
         result = padded(draft.view(data, (1,) * extra + data.shape), [(0, 0)] * extra + [*widths])
@@ -177,7 +196,7 @@ def _slice(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Valu
         for start, stride, count in zip(op.starts, op.steps, op.counts, strict=True)
     ]
     if data.rank <= HIGHEST_RANK and all(span.step > 0 for span in spans):
-        return [_cut(draft, data, spans)]
+        return [cut(draft, data, spans)]
     for axis, span in enumerate(spans):
         data = take(draft, data, axis, span)
     return [data]
@@ -230,7 +249,7 @@ def _tiles(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Valu
 @form("PAD", "PADV2")
 def _padding(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
     assert isinstance(step.op, Pad)
-    return [_pad(draft, operands[0], step.op.widths, *operands[2:])]
+    return [pad(draft, operands[0], step.op.widths, *operands[2:])]
 
 
 @form("MIRROR_PAD")
@@ -250,7 +269,7 @@ def _mirror(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Val
 def _space_to_batch(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
     blocks, widths = step.input(1).ints(), step.input(2).array.tolist()
     rest = operands[0].rank - 1 - len(blocks)
-    data = _pad(draft, operands[0], [(0, 0), *widths, *[(0, 0)] * rest])
+    data = pad(draft, operands[0], [(0, 0), *widths, *[(0, 0)] * rest])
     sizes = (
         n
         for size, block in zip(data.shape[1:], blocks, strict=False)
@@ -280,6 +299,15 @@ def _pick(draft: Draft, data: Value, axis: int, positions: Value) -> Value:
     return take(draft, data, axis, positions.array if draft.is_stored(positions) else positions)
 
 
+def _offset(draft: Draft, positions: Value, offsets: Array) -> Value:
+    """Their sum, with both broadcast."""
+    if draft.is_stored(positions):
+        return indices(positions.array + offsets)
+    shape = np.broadcast_shapes(positions.shape, offsets.shape)
+    inputs = [spread(draft, each, shape) for each in (positions, indices(offsets))]
+    return draft.node("ADD", inputs, shape, positions, make_options("AddOptions"))
+
+
 @form("GATHER")
 def _gather(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
     op, (data, positions) = step.op, operands
@@ -296,24 +324,35 @@ def _gather(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Val
     outer = math.prod(data.shape[op.batch_dims : op.axis])
     offsets = np.arange(batch * outer).reshape(1, batch, outer, 1) * size
     positions = draft.view(positions, (1, batch, 1, positions.size // batch))
-    if draft.is_stored(positions):
-        positions = indices(positions.array + offsets)
-    else:
-        positions = spread(draft, positions, with_size(positions.shape, 2, outer))
-        inputs = (positions, spread(draft, indices(offsets), positions.shape))
-        positions = draft.node(
-            "ADD", inputs, positions.shape, positions, make_options("AddOptions")
-        )
+    positions = _offset(draft, positions, offsets)
     rows = draft.view(data, (1, 1, batch * outer * size, math.prod(data.shape[op.axis + 1 :])))
     return [_pick(draft, rows, 2, positions)]
 
 
 @form("EMBEDDING_LOOKUP")
 def _lookup(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
+    """The GPU expands only a matrix with a scale for each row, so each block becomes a row."""
     positions, table = operands
-    if table.type != step.output.type:
+    if table.type == step.output.type:
+        return [_pick(draft, table, 0, positions)]
+    if not (quant := table.quant) or not draft.is_stored(table):
         raise Inexact
-    return [_pick(draft, table, 0, positions)]
+    width = quant.block or table.size // table.shape[0]
+    count, parts = table.size // width, table.size // width // table.shape[0]
+    scales, points = (np.resize(each, count) for each in (quant.scales, quant.zero_points))
+    rows = new_value(
+        (count, width), table.type, Quant(scales, points, 0), lambda: table.array.reshape(-1, width)
+    )
+    if parts > 1:
+        firsts = draft.view(positions, (1, 1, positions.size, 1))
+        if draft.is_stored(firsts):
+            firsts = indices(firsts.array * parts)
+        else:
+            terms = (firsts, indices(parts))
+            firsts = draft.node("MUL", terms, firsts.shape, firsts, make_options("MulOptions"))
+        positions = _offset(draft, firsts, np.arange(parts).reshape(1, 1, 1, parts))
+    inputs = (draft.view(positions, (positions.size,)), rows)
+    return [draft.node(step.name, inputs, (positions.size, width), step.output)]
 
 
 @form("GATHER_ND")

@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from litelower_lowering.analysis.export import Spec
+from litelower_lowering.ir.values import Value
 from litelower_lowering.targets.base import Constraints
 from litelower_lowering.targets.gpu.operators import BINARY
 
@@ -15,6 +18,11 @@ _CRASHES = "the GPU delegate claims the node and then crashes"
 _WRONG = "the GPU gives wrong values"
 _DATA = {"CUMSUM": [0], "DYNAMIC_UPDATE_SLICE": [0, 1], "PRELU": [0], "SPLIT": [1], "UNPACK": [0]}
 _BROKEN_COMPOSITES = ("odml.group_norm", "odml.rms_norm", "odml.scaled_dot_product_attention")
+_SAME = 0
+
+
+def _is_plain_integer(value: Value) -> bool:
+    return value.quant is None and value.dtype.kind in "biu"
 
 
 @CONSTRAINTS.rule("STABLEHLO_COMPOSITE", effect="fails", fix="use its decomposition")
@@ -57,13 +65,112 @@ def _computed_filter(node: Spec) -> Iterator[str]:
         yield f"{_CRASHES} on a computed filter with a depth multiplier"
 
 
+@CONSTRAINTS.rule("EMBEDDING_LOOKUP", effect="fails", fix="reshape the table to a matrix")
+def _table_rank(node: Spec) -> Iterator[str]:
+    """The table is a matrix."""
+    if node.input(1).rank != 2:
+        yield f"{_CRASHES} on the table {node.input(1)}, which is no matrix"
+
+
+@CONSTRAINTS.rule("TOPK_V2", effect="fails")
+def _top_count(node: Spec) -> Iterator[str]:
+    """k is int32, and there is more than one element to choose from."""
+    if node.input(1).type != "int32":
+        yield f"{_CRASHES} on a k of {node.input(1).type}"
+    if node.input().shape[-1:] == (1,) and not node.input().dynamic:
+        yield f"{_CRASHES} on a last axis of size 1"
+
+
+@CONSTRAINTS.rule("TOPK_V2", effect="wrong", fix="pad the last axis with the lowest value")
+def _top_axis(node: Spec) -> Iterator[str]:
+    """The last axis is a multiple of 4."""
+    if (data := node.input()).rank and not data.dynamic and data.shape[-1] % 4:
+        yield f"{_WRONG} along a last axis of {data.shape[-1]}, which is no multiple of 4"
+
+
+@CONSTRAINTS.rule("EMBEDDING_LOOKUP", effect="wrong", fix="quantize the table by rows")
+def _table_scales(node: Spec) -> Iterator[str]:
+    """A quantized table has a scale for each row, and the output is float."""
+    table = node.input(1)
+    if table.quant and node.outputs[0].type == table.type:
+        yield f"{_WRONG} where the rows stay {table.type}"
+    if table.quant and table.quant.scales.size < table.shape[0]:
+        yield f"{_WRONG} from a table with one scale"
+
+
+@CONSTRAINTS.rule(
+    "ADD", "DIV", "MUL", "SUB", "TRANSPOSE_CONV", effect="wrong", fix="give it a node of its own"
+)
+def _working_activation(node: Spec) -> Iterator[str]:
+    """No activation is fused into TRANSPOSE_CONV, or into arithmetic on integers without a
+    scale."""
+    if node.option("fused_activation_function"):
+        if node.op == "TRANSPOSE_CONV":
+            yield "the GPU ignores the fused activation of TRANSPOSE_CONV"
+        if _is_plain_integer(node.outputs[0]):
+            yield f"{_WRONG} for a fused activation on {node.outputs[0].type} without a scale"
+
+
+@CONSTRAINTS.rule("TRANSPOSE_CONV", effect="wrong", fix="use the padding VALID, and crop after it")
+def same_padding(node: Spec) -> Iterator[str]:
+    """The padding SAME crops the same whether it is reckoned from the output's size, or from the
+    input's as the GPU does. A 3x3 window with stride 2 over an odd size is not so."""
+    data, weights, result = node.input(2), node.input(1), node.outputs[0]
+    if node.option("padding") != _SAME or data.dynamic or result.dynamic:
+        return
+    for axis, stride in ((1, node.option("stride_h", 1)), (2, node.option("stride_w", 1))):
+        right, reckoned = (
+            same_crop(each.shape[axis], weights.shape[axis], stride) for each in (result, data)
+        )
+        if right != reckoned:
+            yield f"the GPU shifts the picture by {abs(right - reckoned)} along axis {axis}"
+
+
+def same_crop(size: int, window: int, stride: int) -> int:
+    """What the padding SAME takes off the start of a transposed convolution's output."""
+    return max(window - 1 - (size - 1) % stride, 0) // 2
+
+
+@CONSTRAINTS.rule("PADV2", effect="wrong", fix="pad with the lowest or highest finite value")
+def _finite_padding(node: Spec) -> Iterator[str]:
+    """The value is finite. PyTorch's padded max pools are exported with minus infinity."""
+    if len(node.operands) > 2 and is_infinite(node.input(2)):
+        yield "the GPU writes none of the model's outputs if it has to pad with an infinity"
+
+
+def is_infinite(value: Value) -> bool:
+    return value.is_constant and not np.isfinite(value.array).all()
+
+
+@CONSTRAINTS.rule("LEAKY_RELU", effect="wrong", fix="use PRELU")
+def _gentle_slope(node: Spec) -> Iterator[str]:
+    """The slope is from 0 to 1."""
+    if not 0 <= node.option("alpha") <= 1:
+        yield f"{_WRONG} for the slope {node.option('alpha'):g}, outside 0 to 1"
+
+
+@CONSTRAINTS.rule("DEQUANTIZE", "LSTM", effect="wrong")
+def _sound_kernel(node: Spec) -> Iterator[str]:
+    """DEQUANTIZE of a computed tensor gives float32. LSTM is not of the basic kind."""
+    if node.op == "LSTM" and node.option("kernel_type"):
+        yield f"{_WRONG} in a basic LSTM"
+    if (
+        node.op == "DEQUANTIZE"
+        and node.outputs[0].type == "float16"
+        and not node.input().is_constant
+    ):
+        yield f"{_WRONG} when it dequantizes to float16"
+
+
 @CONSTRAINTS.rule("FULLY_CONNECTED", effect="wrong", fix="reshape the input to a matrix")
 def _dense_rows(node: Spec) -> Iterator[str]:
-    """The weights are not sparse, and the input's last axis is one whole row. With quantized
-    weights, the output keeps the input's other axes."""
+    """The weights are not sparse, the input has 2 dimensions or more, and its last axis is one
+    whole row. With quantized weights, the output keeps the input's other axes."""
     data, weights = node.input(), node.input(1)
     if weights.tensor.sparsity:
         yield f"{_WRONG} from sparse weights"
+    if data.rank == 1 and data.size > 1:
+        yield f"{_WRONG} at rank 1, where it takes each element for a batch"
     if data.rank > 1 and data.shape[-1] != weights.shape[-1]:
         yield f"{_WRONG} when it has to flatten {data}"
     if weights.quant and data.rank != node.outputs[0].rank and math.prod(data.shape[1:-1]) > 1:
@@ -110,18 +217,17 @@ def _gather_batch(node: Spec) -> Iterator[str]:
         yield "the GPU ignores the option batch_dims"
 
 
-@CONSTRAINTS.rule("ARG_MAX", "MEAN", "MIRROR_PAD", "MUL", "PAD", "PADV2", effect="wrong")
+@CONSTRAINTS.rule("ARG_MAX", "MEAN", "MIRROR_PAD", "PAD", "PADV2", effect="wrong")
 def _plain_integers(node: Spec) -> Iterator[str]:
     """Integers without a scale are not padded with a constant, and 8-bit ones are not mirrored or
-    averaged. MUL fuses no activation on them. ARG_MAX does not read bool."""
+    averaged. ARG_MAX does not read bool."""
     data = node.input()
     is_wrong = {
         "ARG_MAX": data.type == "bool",
         "MEAN": data.dtype.itemsize == 1,
         "MIRROR_PAD": data.dtype.itemsize == 1,
-        "MUL": node.option("fused_activation_function"),
     }.get(node.op, True)
-    if is_wrong and data.quant is None and data.dtype.kind in "biu":
+    if is_wrong and _is_plain_integer(data):
         yield f"{_WRONG} for {node.op} of {data.type} without a scale"
 
 
@@ -129,7 +235,7 @@ def _plain_integers(node: Spec) -> Iterator[str]:
 def _integer_broadcast(node: Spec) -> Iterator[str]:
     """An integer or bool constant has one element, or the output's rank."""
     for value in node.operands:
-        is_plain = value.is_constant and value.quant is None and value.dtype.kind in "biu"
+        is_plain = value.is_constant and _is_plain_integer(value)
         if is_plain and value.size > 1 and value.rank < node.outputs[0].rank:
             yield f"{_WRONG} when it broadcasts the constant {value} to a higher rank"
 
