@@ -2,6 +2,7 @@
 
 import json
 import random
+import textwrap
 
 import numpy as np
 import pytest
@@ -211,6 +212,19 @@ def test_a_log_in_json_and_among_other_lines(gpu_log):
         assert [(f.nodes, f.cause) for f in explain_log(log, GATHERED).findings] == expected
 
 
+def cut_at(width):
+    return lambda line: "\n".join(line[at : at + width] for at in range(0, len(line), width))
+
+
+@real_gpu.needs_gpu
+@pytest.mark.parametrize("wrap", [cut_at(40), cut_at(53), textwrap.TextWrapper(30).fill])
+@pytest.mark.parametrize("joint", ["\n", " "], ids=["lines", "one line"])
+def test_wrapped_lines(gpu_log, wrap, joint):
+    wrapped = "\n".join(map(wrap, joint.join(gpu_log.splitlines()).splitlines()))
+    found, expected = (explain_log(log, GATHERED).findings for log in (wrapped, gpu_log))
+    assert [(f.kind, f.nodes, f.fix) for f in found] == [(f.kind, f.nodes, f.fix) for f in expected]
+
+
 def test_counts_of_replaced_nodes():
     """Only Android and debug builds print this line, so it is written out."""
     line = (
@@ -221,7 +235,19 @@ def test_counts_of_replaced_nodes():
     assert nodes(only(line.format(4, 4), GATHERED, "delegated-count")) == []
     assert explain_log(line.format(60, 66), GATHERED).matches_model is False
     first = line.format(2, 4).replace("XNNPack", "Nnapi")
+    first += "\nD/Camera: frame ready" * 200
     assert explain_log(f"{first}\n{line.format(1, 3)}", GATHERED).matches_model
+    assert not explain_log(f"{first}\n{line.format(1, 2)}", GATHERED).matches_model
+    on_gpu = line.format(2, 4).replace("TfLiteXNNPackDelegate", "LITERT_CL")
+    assert nodes(only(on_gpu, GATHERED, "delegated-count")) == [(0, 2), (0, 3)]
+
+
+def test_the_summary_of_benchmark_model():
+    log = (
+        "INFO: Explicitly applied GPU delegate, and the model graph will be partially executed by "
+        "the delegate w/ 1 delegate kernels."
+    )
+    assert nodes(only(log, GATHERED, "delegated-count")) == [(0, 2), (0, 3)]
 
 
 def test_arm_nn():

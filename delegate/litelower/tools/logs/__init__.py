@@ -8,8 +8,8 @@ from typing import Any
 
 from litelower.tools.logs import delegates, interpreter, micro  # noqa: F401  (they fill the table)
 from litelower.tools.logs.messages import READERS, Message
-from litelower.tools.logs.subject import OtherModel, Reading, Subject
-from litelower.tools.logs.text import MOST_BYTES, LogText
+from litelower.tools.logs.subject import OtherModel, Place, Reading, Subject
+from litelower.tools.logs.text import MOST_BYTES, LogText, log_lines, wrapping_width
 from litelower_models.format.reader import ModelSource, read_model
 
 FORMAT_VERSION = 1
@@ -54,10 +54,24 @@ def explain_log(log: str | bytes | os.PathLike[str], model: ModelSource | None =
     if isinstance(log, os.PathLike):
         with open(log, "rb") as file:
             log = file.read(MOST_BYTES + 1)
-    text = LogText(log)
+    lines = log_lines(log)
     subject = None if model is None else Subject(read_model(model, mapped=True))
+    findings = _findings(LogText(lines), subject)
+    if width := wrapping_width(lines):
+        findings = max(_findings(LogText(lines, width), subject), findings, key=_understood)
+    matches = _understood(findings) == len(findings) if subject and findings else None
+    return LogReport(findings, len(lines), matches)
+
+
+def _understood(findings: tuple[LogFinding, ...]) -> int:
+    return sum(finding.kind != OTHER_MODEL for finding in findings)
+
+
+def _findings(text: LogText, subject: Subject | None) -> tuple[LogFinding, ...]:
     found = [(m, kind, read) for kind, known, read in READERS for m in known.finditer(text.text)]
     findings: dict[object, LogFinding] = {}
+    if subject:
+        subject.later_totals.clear()
     for match, kind, read in sorted(found, key=lambda each: each[0].start()):
         words = " ".join(match[0].split())
         try:
@@ -71,18 +85,13 @@ def explain_log(log: str | bytes | os.PathLike[str], model: ModelSource | None =
         if first := findings.get(key):
             findings[key] = replace(first, times=first.times + 1)
         else:
-            nodes, line = _nodes(reading, subject), text.line_at(match.start())
+            nodes = tuple(_node(p, subject) for p in sorted(reading.places)) if subject else ()
+            line = text.line_at(match.start())
             findings[key] = LogFinding(line, nodes, reading.cause, reading.fix, kind, words)
-    matches = all(finding.kind != OTHER_MODEL for finding in findings.values())
-    verdict = matches if subject and findings else None
-    return LogReport(tuple(findings.values()), text.line_count, verdict)
+    return tuple(findings.values())
 
 
-def _nodes(reading: Reading, subject: Subject | None) -> tuple[LoggedNode, ...]:
-    nodes = []
-    for number, position in sorted(reading.places) if subject else ():
-        assert subject is not None
-        node, tensors = subject.node((number, position)), subject.model.subgraphs[number].tensors
-        names = (tensors[index].name for index in node.outputs if 0 <= index < len(tensors))
-        nodes.append(LoggedNode(number, position, node.op, next(names, "")))
-    return tuple(nodes)
+def _node(place: Place, subject: Subject) -> LoggedNode:
+    node, tensors = subject.node(place), subject.model.subgraphs[place[0]].tensors
+    names = (tensors[index].name for index in node.outputs if 0 <= index < len(tensors))
+    return LoggedNode(*place, node.op, next(names, ""))

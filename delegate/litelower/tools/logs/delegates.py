@@ -5,13 +5,16 @@ from __future__ import annotations
 import re
 from collections import Counter
 
-from litelower.tools.logs.messages import Message, builtin_name, pattern, reads
+from litelower.tools.logs.messages import Message, builtin_name, pattern, reads, target_of
 from litelower.tools.logs.subject import OtherModel, Reading, Subject, cure, place_of, reasons
 from litelower_models.format.schema import enum_values
 
 _REPLACE = "replace it in the source model, or move it to the model's start or end"
+_SECOND_TURN = "after another delegate had its turn"
+_NOTHING = "nothing: no node is left out"
 _OPS = "|".join(sorted(enum_values("BuiltinOperator"), key=len, reverse=True))
 _HEADER = pattern(r"operations are not supported by (?:the )?GPU delegate:")
+_LIST_EDGE = pattern(r"(?P<opens>GPU delegate:)|will run on")
 _COUNTS = (
     r"<taken> op(?:eration)?s will run on the GPU, and the remaining <left>",
     r"No operations will run on the GPU, and all <left>",
@@ -25,7 +28,7 @@ _REPLACING = (
 
 
 def _gpu_subgraphs(counts: re.Match[str], subject: Subject) -> list[int]:
-    """Those that the counts can be of."""
+    """Those that the counts can be of. None, if they are of what another delegate left."""
     left = int(counts["left"])
     total = left + int(counts.groupdict().get("taken") or 0)
     predicted = Counter(finding.subgraph for finding in subject.report("gpu").left_out)
@@ -33,8 +36,9 @@ def _gpu_subgraphs(counts: re.Match[str], subject: Subject) -> list[int]:
     if not numbers and any(subject.by_op[op] for op in ("STABLEHLO_COMPOSITE", "CUSTOM")):
         # LiteRT inlines composites first, and another delegate may have taken the custom nodes.
         numbers = [number for number, count in predicted.items() if count == left]
-    if not numbers:
+    if not numbers and total not in subject.later_totals:
         raise OtherModel(f"the log counts {total} nodes, and the model has {subject.counts()}")
+    subject.later_totals.add(left + 1)
     return [number for number in numbers if predicted[number] == left][:1] or numbers[:1]
 
 
@@ -47,24 +51,24 @@ def _next_counts(text: str, start: int) -> re.Match[str] | None:
 @reads(
     "gpu-refusal",
     rf"(?<![\w/.])(?:CUSTOM (?P<custom>[\w.\-]{{1,80}})|(?P<op>{_OPS})):(?=\s)"
-    r"(?P<why>[^\n]{0,300})",
+    rf"(?P<why>(?:(?! (?:\d+|No) operations will| (?:CUSTOM [\w.\-]+|{_OPS}):)[^\n]){{0,300}})",
 )
 def _gpu_refusal(message: Message, subject: Subject | None) -> Reading | None:
     text, start = message.match.string, message.match.start()
-    opened = text.rfind("GPU delegate:", max(start - _BLOCK, 0), start)
+    edges = list(_LIST_EDGE.finditer(text, max(start - _BLOCK, 0), start))
     why = message["why"].rstrip('",*')
-    is_listed = opened >= 0 and "will run on" not in text[opened:start]
+    is_listed = edges and edges[-1]["opens"]
     if not is_listed and not why.startswith(("Operation is not supp", "OP is supported, but")):
         return None  # outside the delegate's list, only its own phrases count
     op = message["custom"] or message["op"]
-    is_absent = why in ("", op) or why.startswith("Operation is not supported")
+    is_absent = why in ("", op) or why.startswith("Operation is")
     cause = f"the GPU delegate refused {op}" + (f': "{why}"' if why not in ("", op) else "")
     if subject is None:
         return Reading(cause, f"try `litelower convert MODEL -o OUT --target gpu`, or {_REPLACE}")
     counts = _next_counts(text, start)
     numbers = _gpu_subgraphs(counts, subject) if counts else None
     places = subject.all_of(op)
-    places = [place for place in places if numbers is None or place[0] in numbers] or places
+    places = [place for place in places if not numbers or place[0] in numbers] or places
     if versions := _VERSIONS.search(why):
         version = int(versions["version"])
         places = [place for place in places if subject.node(place).version == version] or places
@@ -84,17 +88,21 @@ def _gpu_counts(message: Message, subject: Subject | None) -> Reading:
     rule = "the GPU delegate keeps only its largest run of nodes, so a refused node strands others"
     if subject is None:
         return Reading(f"{cause}: {rule}", "try `litelower convert MODEL -o OUT --target gpu`")
-    return _left_out(cause, left, "gpu", _gpu_subgraphs(message.match, subject), subject)
+    if not (numbers := _gpu_subgraphs(message.match, subject)):
+        return Reading(f"{cause}, {_SECOND_TURN}", "see what the first delegate printed")
+    return _left_out(cause, left, "gpu", numbers, subject)
 
 
-def _left_out(cause: str, left: int, target: str, numbers: list[int], subject: Subject) -> Reading:
+def _left_out(
+    cause: str, left: int | None, target: str, numbers: list[int], subject: Subject
+) -> Reading:
     findings = [each for each in subject.report(target).left_out if each.subgraph in numbers]
     refused = [each for each in findings if each.effect != "stranded"]
     ops = ", ".join(f"{n} {op}" for op, n in Counter(f.op for f in refused).most_common(4))
     if not findings:
         cause += ". The newest delegate takes them all, so this one is older or set up otherwise"
         return Reading(cause, "update the runtime, and check the delegate's options")
-    if len(findings) != left:
+    if left not in (None, len(findings)):
         cause += f". The newest delegate leaves {len(findings)}, so this one differs; of those"
     cause += f": {len(refused)} refused ({ops}), as {reasons(refused)}"
     if stranded := len(findings) - len(refused):
@@ -115,10 +123,8 @@ def _replaced(message: Message, subject: Subject | None) -> Reading:
         named = [message.number("subgraph")] if message["subgraph"] else range(len(subject.sizes))
         sizes = {number: subject.sizes[number] for number in named if number < len(subject.sizes)}
         numbers = [n for n, size in sizes.items() if (size == total if total else size >= taken)]
-        if not numbers:  # a second delegate counts what the first left, and that one's own nodes
-            earlier = {int(m["total"] or 0) for m in pattern(_REPLACING).finditer(message.before)}
-            numbers = [n for n, size in sizes.items() if size in earlier and size > total >= taken]
-            is_second = True
+        if is_second := not numbers and total in subject.later_totals:
+            numbers = [0]
         if not numbers and subject.by_op["STABLEHLO_COMPOSITE"] and total > subject.sizes[0]:
             numbers = [0]  # they were inlined
         if not numbers:
@@ -126,22 +132,42 @@ def _replaced(message: Message, subject: Subject | None) -> Reading:
                 f"the log counts {total or taken} nodes, and the model has {subject.counts()}"
             )
         total = total or sizes.get(numbers[0], 0)
+        parts = min(int(message["parts"] or taken), taken, subject.sizes[numbers[0]])
+        subject.later_totals.update(range(total - taken + 1, total - taken + parts + 1))
     if taken == total:
-        return Reading(f"{name} took all {total} nodes", "nothing: no node is left out")
+        return Reading(f"{name} took all {total} nodes", _NOTHING)
     cause = f"{name} took {taken} nodes" + (
         f" of {total}, and left {total - taken}" if total else ""
     )
-    key = name.lower()
-    target = "xnnpack" if "xnn" in key else "gpu" if "gpu" in key or "metal" in key else None
+    target = target_of(name)
     if subject is None or target is None or is_second:
-        cause += ", after another delegate had its turn" * is_second
-        hint = f"`litelower inspect MODEL --target {target}` names the nodes that it leaves"
-        return Reading(
-            cause, hint if target else "turn on that delegate's own log, for its reasons"
-        )
+        cause += f", {_SECOND_TURN}" * is_second
+        return Reading(cause, _where_to_look(name))
     predicted = Counter(each.subgraph for each in subject.report(target).left_out)
     numbers = [n for n in numbers if predicted[n] == total - taken][:1] or numbers[:1]
     return _left_out(cause, total - taken, target, numbers, subject)
+
+
+@reads(
+    "delegated-count",
+    r"applied (?P<name>\w{1,40}) delegate, and the model graph will be (?P<how>\w{1,10}ly)",
+    r"Though (?P<name>\w{1,40}) delegate is explicitly applied, the model graph will (?P<how>not)",
+)
+def _applied(message: Message, subject: Subject | None) -> Reading:
+    """`benchmark_model`'s summary, which is all that it prints of most delegates."""
+    name, how = message["name"], message["how"]
+    if how == "completely":
+        return Reading(f"{name} took all the nodes", _NOTHING)
+    cause = f"{name} took {'no node' if how == 'not' else 'only some of the nodes'}"
+    if subject is None or (target := target_of(name)) is None:
+        return Reading(cause, _where_to_look(name))
+    return _left_out(cause, None, target, list(range(len(subject.sizes))), subject)
+
+
+def _where_to_look(delegate: str) -> str:
+    if target := target_of(delegate):
+        return f"`litelower inspect MODEL --target {target}` names the nodes that it leaves"
+    return "turn on that delegate's own log, for its reasons"
 
 
 @reads(

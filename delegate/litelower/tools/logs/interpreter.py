@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
-from litelower.tools.logs.messages import Message, builtin_name, kernel_words, pattern, reads
+from litelower.tools.logs.messages import (
+    Message,
+    builtin_name,
+    kernel_words,
+    pattern,
+    reads,
+    target_of,
+)
 from litelower.tools.logs.subject import (
     OtherModel,
     Place,
@@ -15,6 +22,7 @@ from litelower.tools.logs.subject import (
 )
 from litelower_lowering.targets.tflite.releases import NEVER, NEWEST, arrival, release_name
 from litelower_lowering.targets.versions import Release
+from litelower_models.diagnostics import Diagnostic
 
 _COMPILED = {
     "edgetpu-custom-op": ("an Edge TPU", "load `libedgetpu` as a delegate"),
@@ -112,8 +120,7 @@ def _custom_operator(message: Message, subject: Subject | None) -> Reading:
 def _flex_operators(_: Message, subject: Subject | None) -> Reading:
     places, names = [], ""
     if subject:
-        places = [place for place in subject.by_op["CUSTOM"] if is_flex(subject.node(place))]
-        if not places:
+        if not (places := subject.where(is_flex)):
             raise OtherModel("the model has no TensorFlow (Flex) operator")
         names = ": " + ", ".join(sorted({subject.node(place).op for place in places}))
     cause = f"the model has TensorFlow (Flex) operators, which the runtime alone lacks{names}"
@@ -144,8 +151,7 @@ def _failed_node(message: Message, subject: Subject | None) -> Reading:
         return Reading(failure + said, "give the model, to have that node checked")
     fault = next((subject.diagnostics[p] for p in places if p in subject.diagnostics), None)
     if fault and fault.severity == "error":
-        fix = fault.fix or f"correct the node; `litelower explain {fault.code}` tells the rule"
-        return Reading(f"{failure}: {fault.message}{said}", fix, places)
+        return Reading(f"{failure}: {fault.message}{said}", _correction(fault), places)
     dated = [f for f in subject.findings("tflite-2.0", places) if f.constraint == "feature"]
     if dated and ("support" in said or "type" in said):
         what = dated[0].reason.removeprefix("2.0 lacks ")
@@ -156,6 +162,10 @@ def _failed_node(message: Message, subject: Subject | None) -> Reading:
     return Reading(
         f"{failure}{said}; the node is well-formed at the file's own shapes", _check(stage), places
     )
+
+
+def _correction(fault: Diagnostic) -> str:
+    return fault.fix or f"correct the node; `litelower explain {fault.code}` tells the rule"
 
 
 def _check(stage: str) -> str:
@@ -180,9 +190,8 @@ def _failed_delegate(message: Message, subject: Subject | None) -> Reading:
     numbers = [n for n, size in enumerate(subject.sizes) if size <= position < 2 * size + 1]
     if not numbers:
         raise OtherModel(f"a delegate's node cannot be number {position} beside {subject.counts()}")
-    number, key = numbers[0], name.lower()
-    target = "xnnpack" if "xnn" in key else "gpu" if "gpu" in key or "metal" in key else None
-    if "flex" in key:
+    number, target = numbers[0], target_of(name)
+    if "flex" in name.lower():
         groups = subject.partitions(number, lambda place: is_flex(subject.node(place)))
     elif target:
         left = set(map(place_of, subject.report(target).left_out))
@@ -199,9 +208,8 @@ def _failed_delegate(message: Message, subject: Subject | None) -> Reading:
         [f for f in subject.findings(target, suspects) if f.effect == "fails"] if target else []
     )
     if faults:
-        fault = faults[0][1]
-        fix = fault.fix or f"correct the node; `litelower explain {fault.code}` tells the rule"
-        return Reading(f"{cause}. Among them {fault.message}", fix, [place for place, _ in faults])
+        fault, places = faults[0][1], [place for place, _ in faults]
+        return Reading(f"{cause}. Among them {fault.message}", _correction(fault), places)
     if hazards and target:
         places = list(map(place_of, hazards))
         return Reading(f"{cause}: {reasons(hazards)}", cure(hazards, target, plain), places)
@@ -223,12 +231,12 @@ def _dynamic_tensors(message: Message, subject: Subject | None) -> Reading:
     places = [p for p in places if made.isdisjoint((p[0], i) for i in subject.node(p).inputs)]
     if message["tensor"]:
         tensor, graphs = message.number("tensor"), subject.model.subgraphs
-        everywhere = ((n, i, node) for n, g in enumerate(graphs) for i, node in enumerate(g.nodes))
-        writers = [(n, i) for n, i, node in everywhere if tensor in node.outputs]
+        writers = subject.where(lambda node: tensor in node.outputs)
         if not writers and not any(tensor in graph.inputs for graph in graphs):
             raise OtherModel(f"no node of the model writes tensor {tensor}")
         places = writers[:1] or places
-    return Reading(cause, fix, places)
+    otherwise = "export the model with fixed shapes, or run it without this delegate"
+    return Reading(cause, cure(subject.findings("gpu", places), "gpu", otherwise), places)
 
 
 @reads("variable-tensor", r"Variable tensors not yet supported")
@@ -255,8 +263,7 @@ def _bad_quantization(message: Message, subject: Subject | None) -> Reading:
     graphs = subject.model.subgraphs
     if not any(tensor < len(g.tensors) and g.tensors[tensor].quantization for g in graphs):
         raise OtherModel(f"the model has no quantized tensor {tensor}")
-    everywhere = ((n, i, node) for n, g in enumerate(graphs) for i, node in enumerate(g.nodes))
-    places = [(n, i) for n, i, node in everywhere if tensor in node.inputs + node.outputs]
+    places = subject.where(lambda node: tensor in node.inputs + node.outputs)
     findings = subject.findings(_NEWEST_TARGET, places)
     fix = cure(findings, _NEWEST_TARGET, "quantize the model again")
     return Reading(f"{cause}: {reasons(findings)}" if findings else cause, fix, places)

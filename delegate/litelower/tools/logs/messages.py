@@ -10,6 +10,7 @@ from litelower.tools.logs.subject import Reading, Subject
 from litelower_models.format.schema import enum_names
 
 _CONTEXT = 1500  # characters on each side of a message that may belong to it
+_GPU_NAMES = re.compile(r"(?i)gpu|metal|ml_?drift|LITERT_(?:CL|OPENGL|VULKAN)")
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ READERS: list[tuple[str, re.Pattern[str], Reader]] = []
 def pattern(text: str) -> re.Pattern[str]:
     """A space stands for any blanks, as a paste may wrap there. <name> is a named number."""
     numbered = re.sub(r"(?<!\?P)<(\w+)>", r"(?P<\1>\\d{1,12})", text)
-    return re.compile(numbered.replace(" ", r"\s{1,80}"), re.ASCII)
+    return re.compile(numbered.replace(" ", r"\s{1,200}"), re.ASCII)
 
 
 def reads(kind: str, *texts: str) -> Callable[[Reader], Reader]:
@@ -51,6 +52,13 @@ def reads(kind: str, *texts: str) -> Callable[[Reader], Reader]:
         return reader
 
     return register
+
+
+def target_of(delegate: str) -> str | None:
+    """The target that predicts a delegate, by the name that it has in logs."""
+    if "xnn" in delegate.lower():
+        return "xnnpack"
+    return "gpu" if _GPU_NAMES.search(delegate) else None
 
 
 def builtin_name(code: int) -> str:

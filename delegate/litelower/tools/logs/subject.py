@@ -49,6 +49,8 @@ class Subject:
                 self.by_op[node.op].append((number, position))
                 if node.is_custom:
                     self.by_op["CUSTOM"].append((number, position))
+        # The nodes that a second delegate may count: what the first left, and that one's own.
+        self.later_totals: set[int] = set()
         self._reports: dict[str, StockReport] = {}
         self._findings: dict[str, dict[Place, StockFinding]] = {}
 
@@ -59,6 +61,10 @@ class Subject:
         if not self.by_op.get(op):
             raise OtherModel(f"the model has no {op} node")
         return [place for place in self.by_op[op] if test(self.node(place))]
+
+    def where(self, test: Callable[[Node], object]) -> list[Place]:
+        places = ((number, i) for number, size in enumerate(self.sizes) for i in range(size))
+        return [place for place in places if test(self.node(place))]
 
     def numbered(self, position: int, op: str | None) -> list[Place]:
         """Runtimes number the nodes of each subgraph from 0, and seldom say which they mean."""
@@ -101,10 +107,14 @@ class Subject:
         ]
         return {(each.subgraph or 0, each.node): each for each in ranked if each.node is not None}
 
+    @cached_property
+    def _declared(self) -> DeclaredModel:
+        return DeclaredModel(self.model)
+
     def partitions(self, subgraph: int, is_taken: Callable[[Place], bool]) -> list[list[Place]]:
         """The nodes that each of a delegate's own nodes stands for."""
         taken = [is_taken((subgraph, position)) for position in range(self.sizes[subgraph])]
-        groups = DeclaredModel(self.model).graphs[subgraph].partitions(taken)
+        groups = self._declared.graphs[subgraph].partitions(taken)
         return [[(subgraph, position) for position in group] for group in groups]
 
 
@@ -116,7 +126,8 @@ def reasons(findings: Sequence[StockFinding], most: int = 3) -> str:
 
 def cure(findings: Sequence[StockFinding], target: str, otherwise: str) -> str:
     """`convert`, as far as its rewrite was seen to cure these nodes, and else their own fix."""
-    command = f"run `litelower convert MODEL -o OUT --target {target}`"
+    sized = " --input-shape ..." * any(finding.needs_input_shape for finding in findings)
+    command = f"run `litelower convert MODEL -o OUT --target {target}{sized}`"
     left = [finding for finding in findings if not finding.convert_cures]
     if findings and not left:
         return f"{command}, which cures it"
