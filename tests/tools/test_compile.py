@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import litelower
 from litelower_lowering.backends.jit import processor, targets
@@ -163,6 +164,54 @@ def test_an_input_is_resized(tmp_path):
     oracle.assert_matches(
         calls[0][2][0][:1], oracle.run_litert(model, [[calls[0][1][0][:1]]])[0][0]
     )
+
+
+def two_signatures(op="NEG"):
+    """`first` is the main graph. `second` applies `op` to rows of an open length."""
+    b = litelower.Builder()
+    b.node("ABS", [b.input([3], name="x")], [b.output([3], name="y")])
+    b.signature("first")
+    other = b.subgraph()
+    other.node(op, [other.input([2, -1], name="x")], [other.output([2, -1], name="y")])
+    other.signature("second")
+    return b
+
+
+@pytest.mark.parametrize(
+    ("options", "key"),
+    [
+        ({"input_shapes": {"second/x": (2, 5)}}, "second"),
+        ({"input_shapes": [(2, 5)], "signature": "second"}, None),
+    ],
+)
+def test_any_signature_can_be_resized(options, key, tmp_path, caplog):
+    model, x = two_signatures().build(), np.arange(10, dtype=np.float32).reshape(2, 5)
+    stock = Interpreter(
+        model_content=model, experimental_op_resolver_type=OpResolverType.BUILTIN_REF
+    )
+    expected = stock.get_signature_runner("second")(x=x)["y"]
+    Driver(model, tmp_path, **options).assert_same_bits([(key, [x], [expected])])
+    assert "open sizes" not in caplog.text
+    litelower.compile(model, tmp_path / "net.o")
+    assert '"second/x" has open sizes, and is compiled as [2,1]' in caplog.text
+
+
+def test_a_signature_that_cannot_be_compiled_can_be_left_out(tmp_path):
+    (path := tmp_path / "model.tflite").write_bytes(two_signatures("RANDOM_UNIFORM").build())
+    result = cli.litelower("compile", path, "-o", tmp_path / "net.o")
+    assert result.exit_code == 1
+    assert "--signature compiles one" in " ".join(result.stderr.split())
+    result = cli.litelower("compile", path, "-o", tmp_path / "net.o", "--signature", "first")
+    assert "net_run or net_run_first;" in result.stdout
+
+
+def test_a_signature_with_a_stray_name_gets_no_function(tmp_path, caplog):
+    b, x = two_signatures(), np.float32([-1, 2, -3])
+    b.model.signatures[0].outputs["inner"] = b.constant([1.0], "float32")
+    driver = Driver(b.build(), tmp_path)
+    assert list(driver.made.functions) == ["net_run", "net_run_second"]
+    assert "so it gets no function" in caplog.text
+    driver.assert_same_bits([(None, [x], oracle.run_litert(b.build(), [[x]])[0])])
 
 
 def test_a_fault_is_a_code_with_jits_message_and_the_handle_runs_on(tmp_path):
@@ -382,6 +431,13 @@ def test_any_stem_gives_names_that_link(stem, prefix, tmp_path):
     driver = Driver(model := small_models.dense(), tmp_path, name=stem)
     assert driver.made.prefix == prefix
     driver.assert_same_bits(jit_calls(model, [0]))
+
+
+def test_macros_leave_those_of_the_c_library_alone(tmp_path):
+    made = litelower.compile(small_models.dense(), tmp_path / "x.o")
+    source = """#include <unistd.h>
+    int main(void) { x_destroy(x_create(1)); printf("%d %d", X_OK, MODEL_X_OK); }"""
+    assert run_c(made, source) == "1 0"
 
 
 def test_the_example_of_the_manual_runs(tmp_path):

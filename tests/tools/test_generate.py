@@ -7,8 +7,10 @@ from functools import cache
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
+from typer.testing import CliRunner
 
 import litelower
+from litelower.cli import app
 from litelower.tools.generate.sampling import Sampler
 from litelower.tools.generate.streaming import TextStream
 from litelower.tools.generate.tokenizer import HuggingFaceCodec, SentencePieceCodec
@@ -213,6 +215,24 @@ def test_the_command_streams_text_and_reports_its_speed(folder, tmp_path):
         assert "prefill: 22 tokens" in result.stderr and "decode: 12 tokens" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("¿Qué?", "utf-8"),
+        ("x ~{ y", "ascii"),
+        ("né", "utf-8-sig"),
+        ("日本", "utf-16"),
+        ("café", "cp1252"),
+    ],
+)
+def test_a_piped_prompt_is_read_as_it_was_written(folder, text, encoding):
+    arguments = ["generate", str(bundle(folder)), "-", "--raw", "--max-tokens", "6"]
+    piped = CliRunner().invoke(app, arguments, input=text.encode(encoding))
+    typed = command(*arguments[:2], text, *arguments[3:])
+    assert (piped.exit_code, piped.stdout_bytes) == (0, typed.stdout_bytes)
+    assert piped.stderr.split(",")[0] == typed.stderr.split(",")[0]  # the number of tokens
+
+
 def test_bad_input_gets_one_clear_line(folder, tmp_path):
     (encoder := tmp_path / "encoder.tflite").write_bytes(Encoder().build())
     (narrow := tmp_path / "narrow.tflite").write_bytes(Decoder(layers=1).build())
@@ -226,6 +246,7 @@ def test_bad_input_gets_one_clear_line(folder, tmp_path):
         ([small, "", *tokenizer], "the prompt is empty"),
         ([small, "Hello", "--system", "s", *tokenizer], "without a chat template"),
         ([encoder, "Hello", *tokenizer], "not a language model"),
+        ([encoder, "Hello"], "not a language model"),
         ([narrow, "zzz", *tokenizer], "another model's tokenizer"),
         ([small, "Hello", "--tokenizer", tmp_path / "junk.json"], "cannot be read"),
         ([small, "Hello", "--tokenizer", tmp_path / "junk.model"], "neither"),

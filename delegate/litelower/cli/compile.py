@@ -35,6 +35,10 @@ def compile(
         System, typer.Option("--system", help="Where the program will run.")
     ] = System.linux,
     input_shape: options.InputShapeOption = None,
+    signature: Annotated[
+        str | None,
+        typer.Option("--signature", metavar="KEY", help="Compile this alone, as the main graph."),
+    ] = None,
 ) -> None:
     """Write an object file and a header for C, C++ or Android."""
     import litelower.tools.compile
@@ -43,7 +47,7 @@ def compile(
 
     shapes = options.parse_input_shapes(input_shape)
     made = litelower.tools.compile.compile(
-        model, output, cpu=cpu, system=system.value, input_shapes=shapes
+        model, output, cpu=cpu, system=system.value, input_shapes=shapes, signature=signature
     )
     show(
         printable(f"wrote {made.path} ({made.nbytes:,} bytes) and {made.header}"),

@@ -53,9 +53,7 @@ def generate(
     from litelower_models.diagnostics import printable
 
     if prompt == "-":
-        from charset_normalizer import from_bytes
-
-        prompt = str(from_bytes(sys.stdin.buffer.read()).best() or "").replace("\r\n", "\n")
+        prompt = _piped_text(sys.stdin.buffer.read())
     if top_k and not temperature:
         remark("--top-k has no effect without a --temperature above 0.")
     reply = litelower.tools.generate.generate(
@@ -79,3 +77,13 @@ def generate(
     deliver("\n", None)
     sys.stdout.buffer.flush()
     remark(generation_text(reply))
+
+
+def _piped_text(content: bytes) -> str:
+    """A guess at the encoding often goes wrong on a short text, so valid UTF-8 is taken as that."""
+    try:
+        return content.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        from litelower.tools.media.labels import decode_text
+
+        return decode_text(content, "the prompt")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from litelower.tools.compile.names import RunFunction
+from litelower.tools.compile.names import RunFunction, macro_prefix
 from litelower_lowering.backends.jit.ahead import glue
 from litelower_lowering.backends.jit.targets import Target
 from litelower_lowering.ir.values import Value
@@ -77,7 +77,7 @@ def header_text(
     return _TEMPLATE.format(
         banner=BANNER,
         prefix=prefix,
-        macros=prefix.upper(),
+        macros=macro_prefix(prefix),
         target=target,
         system=system,
         features=", ".join(target.features),

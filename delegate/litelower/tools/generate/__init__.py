@@ -10,7 +10,7 @@ from typing import Any
 from litelower.planning.registry import Backends
 from litelower.tools.extras import require
 from litelower.tools.generate.chat import Chat
-from litelower.tools.generate.decoder import TokenDecoder
+from litelower.tools.generate.decoder import TokenDecoder, check_is_decoder
 from litelower.tools.generate.sampling import Sampler
 from litelower.tools.generate.streaming import TextStream
 from litelower_models.format.reader import ModelSource, read_with_bundle
@@ -31,6 +31,7 @@ class LanguageModel:
     ) -> None:
         require("llm", "generating text")
         parsed, bundle = read_with_bundle(model)
+        check_is_decoder(parsed)  # before a tokenizer is asked for
         self._chat = Chat(bundle, tokenizer)
         self._decoder = TokenDecoder(
             parsed, bundle, self._chat.most_tokens, backends=backends, num_threads=num_threads

@@ -28,6 +28,16 @@ _OPEN_PREFILL, _OPEN_SLOTS = 128, 4096  # for a model that leaves those sizes op
 _TOKENS_FOR_A_CALL = 12  # reading the weights once takes as long as computing about so many
 
 
+def check_is_decoder(model: Model) -> None:
+    if not any(each.key == DECODE and "logits" in each.outputs for each in model.signatures):
+        raise ValueError(
+            printable(
+                "this is not a language model: it has no signature `decode` with an output "
+                f"`logits`; its signatures are {[each.key for each in model.signatures]}"
+            )
+        )
+
+
 class TokenDecoder:
     """Raises ValueError for a model that is not laid out as litert-torch exports decoders."""
 
@@ -40,14 +50,8 @@ class TokenDecoder:
         backends: Backends | None = None,
         num_threads: int = 1,
     ) -> None:
+        check_is_decoder(model)
         signatures = {each.key: each for each in model.signatures}
-        if DECODE not in signatures or "logits" not in signatures[DECODE].outputs:
-            raise ValueError(
-                printable(
-                    "this is not a language model: it has no signature `decode` with an output "
-                    f"`logits`; its signatures are {list(signatures)}"
-                )
-            )
         options = Options(cpu_options=CpuOptions(num_threads=num_threads))
         self._compiled = CompiledModel(model, options=options, backends=backends)
         keys = [DECODE, *(key for key in signatures if re.fullmatch(r"prefill(_\d+)?", key))]
