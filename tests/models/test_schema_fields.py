@@ -10,7 +10,8 @@ from ai_edge_litert import schema_py_generated as generated
 
 import litelower
 from litelower_models.format import schema
-from litelower_models.format.reader import FIELDS_READ, read_model
+from litelower_models.format.reader import read_model
+from litelower_models.format.tables import FIELDS_READ
 from litelower_models.format.writer import write_model
 from litelower_models.graph import Quantization
 from support import oracle, raw_models

@@ -11,7 +11,7 @@ import numpy as np
 
 from litelower_models.diagnostics import Diagnostic, ModelError
 from litelower_models.format import schema
-from litelower_models.format.reader import UNKNOWN_FIELD, UPGRADE
+from litelower_models.format.tables import UNKNOWN_FIELD, UPGRADE
 from litelower_models.graph import (
     Array,
     Model,
