@@ -5,28 +5,34 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 import ai_edge_litert.environment
 import ai_edge_litert.options
 from ai_edge_litert.environment import EnvironmentOptions
 from ai_edge_litert.hardware_accelerator import HardwareAccelerator
+from ai_edge_litert.interpreter import OpResolverType
 from ai_edge_litert.options import CpuKernelMode, CpuOptions, GpuOptions, Options
 
-from litelower.interpreter import InterpreterError, OpResolverType, as_runtime_error, backends_for
 from litelower.planning.log import log
-from litelower.planning.plan import check_signature_names
 from litelower.planning.registry import Backends
 from litelower.planning.report import Report, describe
 from litelower.runtime.buffer_calls import FAILED_TO_INVOKE, BufferFunction
 from litelower.runtime.collector import seldom_collecting
+from litelower.runtime.drop_in import (
+    InterpreterError,
+    as_runtime_error,
+    backends_for,
+    fits,
+    refuse_to_pickle,
+)
+from litelower.runtime.listing import ListedPorts, ListedSignature, list_signatures, size_pattern
 from litelower.runtime.sizes import ResizableModel
 from litelower.runtime.tensor_buffer import Bindings, TensorBuffer, nbytes_of
 from litelower.runtime.trial import settle_default_order
 from litelower_models.diagnostics import ModelError, brackets, printable
 from litelower_models.format.reader import ModelSource, read_model
-from litelower_models.graph import Model, Shape, Signature, Tensor
+from litelower_models.graph import Model, Shape
 
 __all__ = [
     "CompiledModel",
@@ -40,7 +46,6 @@ __all__ = [
     "TensorBuffer",
 ]
 
-_UNNAMED = "<placeholder signature>"  # what LiteRT calls the main graph of a model that has none
 _HOST_MEMORY = 1
 _RESOLVERS = {
     CpuKernelMode.REFERENCE: OpResolverType.BUILTIN_REF,
@@ -94,53 +99,6 @@ class Environment(_Closing):
         return self
 
 
-@dataclass(frozen=True)
-class _Side:
-    """A signature's inputs or outputs, in the subgraph's order."""
-
-    word: str
-    names: list[str]
-    indices: tuple[int, ...]
-
-    def position(self, key: int | str) -> int:
-        if isinstance(key, str):
-            if key not in self.names:
-                raise RuntimeError(f"{self.word} tensor not found: {key}; there are {self.names}")
-            return self.names.index(key)
-        if not 0 <= key < len(self.names):
-            raise RuntimeError(f"{self.word} index out of range: {key} of {len(self.names)}")
-        return key
-
-
-class _Entry:
-    """A signature as LiteRT lists it."""
-
-    def __init__(self, model: Model, signature: Signature) -> None:
-        self.key, self.subgraph = signature.key, signature.subgraph
-        self.faults = check_signature_names(model, signature)
-        graph = model.subgraphs[0 if self.faults else signature.subgraph]
-        self.tensors = graph.tensors
-        ports = (*graph.inputs, *graph.outputs)
-        self.has_stray_ports = not all(0 <= index < len(graph.tensors) for index in ports)
-
-        def side(word: str, indices: tuple[int, ...], aliases: dict[str, int]) -> _Side:
-            by_index: dict[int, list[str]] = {}
-            for name, index in reversed(aliases.items()):
-                by_index.setdefault(index, []).append(name)
-            own = {i: graph.tensors[i].name for i in indices if 0 <= i < len(graph.tensors)}
-            names = [by_index[i].pop() if by_index.get(i) else own.get(i, "") for i in indices]
-            return _Side(word, list(aliases) if self.faults else names, indices)
-
-        self.inputs = side("Input", graph.inputs, signature.inputs)
-        self.outputs = side("Output", graph.outputs, signature.outputs)
-
-    def has_open_sizes(self) -> bool:
-        return any(-1 in _pattern(self.tensors[index]) for index in self.inputs.indices)
-
-    def listing(self) -> dict[str, list[str]]:
-        return {"inputs": list(self.inputs.names), "outputs": list(self.outputs.names)}
-
-
 class CompiledModel(_Closing):
     """LiteRT's CompiledModel on litelower's back ends. It serves one thread at a time.
 
@@ -166,8 +124,7 @@ class CompiledModel(_Closing):
         if backends is None and cpu.kernel_mode in _RESOLVERS:
             backends = backends_for(_RESOLVERS[cpu.kernel_mode])
         settle_default_order(backends)
-        signatures = parsed.signatures or [Signature(_UNNAMED, 0, {}, {})]
-        self._entries = [_Entry(parsed, signature) for signature in signatures]
+        self._entries = list_signatures(parsed)
         self._bindings = Bindings()
         self._resizable: ResizableModel | None = ResizableModel(
             parsed, backends, max(cpu.num_threads, 1), precision, fallback=fallback
@@ -177,8 +134,10 @@ class CompiledModel(_Closing):
             with as_runtime_error():
                 self._sizes.started()
             # Of several signatures, each is compiled when it is first run.
-            if len(self._entries) == 1 and not self._entry(0).has_open_sizes():
+            if len(self._entries) == 1 and self._entries[0].is_ready_to_compile():
                 self.compile()
+
+    __reduce__ = refuse_to_pickle
 
     @classmethod
     def from_file(cls, model_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Self:
@@ -235,7 +194,7 @@ class CompiledModel(_Closing):
         try:
             if (call := self._bindings.get(key)) is None:
                 entry = self._entry(signature_key)
-                given = _in_order(entry.inputs, input_map), _in_order(entry.outputs, output_map)
+                given = entry.inputs.in_order(input_map), entry.outputs.in_order(output_map)
                 call = self._prepare(key, entry, *given)
             call()
         except ModelError as error:
@@ -298,13 +257,13 @@ class CompiledModel(_Closing):
         """Give an input another shape. With `strict`, only its open dimensions may change."""
         entry, shape = self._entry(signature_index), tuple(map(operator.index, dims))
         index = entry.inputs.indices[entry.inputs.position(input_index)]
-        pattern = _pattern(entry.tensors[index])
+        pattern = entry.tensors[index].shape_signature or self._sizes.shape(entry.subgraph, index)
         detail = f"It is {brackets(shape)}, and the input is {brackets(pattern)}."
         if any(size < 0 for size in shape):
             raise RuntimeError(f"Dimensions must be nonnegative. {detail}")
         if strict and len(shape) != len(pattern):
             raise RuntimeError(f"New shape rank does not match current shape rank. {detail}")
-        if strict and not _fits(shape, pattern):
+        if strict and not fits(shape, pattern):
             raise RuntimeError(f"New shape is not compatible with current shape. {detail}")
         self._resize(entry, index, shape)
 
@@ -353,14 +312,14 @@ class CompiledModel(_Closing):
             raise RuntimeError("the CompiledModel has been closed")
         return self._resizable
 
-    def _listed(self, key: int | str) -> _Entry:
+    def _listed(self, key: int | str) -> ListedSignature:
         number = self.get_signature_index(key) if isinstance(key, str) else operator.index(key)
         if not 0 <= number < len(self._entries):
             keys = [entry.key for entry in self._entries]
             raise RuntimeError(printable(f"Signature not found: {key}; the model has {keys}"))
         return self._entries[number]
 
-    def _entry(self, key: int | str) -> _Entry:
+    def _entry(self, key: int | str) -> ListedSignature:
         entry = self._listed(key)
         if entry.faults:
             raise InterpreterError(entry.faults)
@@ -368,7 +327,9 @@ class CompiledModel(_Closing):
             raise InterpreterError(self._sizes.sized().plan.errors(entry.subgraph))
         return entry
 
-    def _layout(self, entry: _Entry, side: _Side, key: int | str) -> tuple[str, Shape]:
+    def _layout(
+        self, entry: ListedSignature, side: ListedPorts, key: int | str
+    ) -> tuple[str, Shape]:
         """A port's type and current shape. An input's needs no plan, so that resizes are free."""
         position = side.position(key)
         index = side.indices[position]
@@ -381,10 +342,10 @@ class CompiledModel(_Closing):
                 plan.raise_for_errors(entry.subgraph)
         return graph.outputs[position].type, graph.outputs[position].shape
 
-    def _buffer(self, entry: _Entry, side: _Side, key: int | str) -> TensorBuffer:
+    def _buffer(self, entry: ListedSignature, side: ListedPorts, key: int | str) -> TensorBuffer:
         return TensorBuffer._for_tensor(*self._layout(entry, side, key))
 
-    def _details(self, entry: _Entry, side: _Side) -> dict[str, Any]:
+    def _details(self, entry: ListedSignature, side: ListedPorts) -> dict[str, Any]:
         details = {}
         for position, (name, index) in enumerate(zip(side.names, side.indices, strict=True)):
             type, shape = self._layout(entry, side, position)
@@ -392,12 +353,12 @@ class CompiledModel(_Closing):
             details[name] = {"name": own, "index": index, "dtype": type, "shape": list(shape)}
         return details
 
-    def _resize(self, entry: _Entry, index: int, shape: Shape) -> None:
+    def _resize(self, entry: ListedSignature, index: int, shape: Shape) -> None:
         if shape != self._sizes.shape(entry.subgraph, index):
             self._sizes.resize(entry.subgraph, index, shape)
             self._bindings.clear()
 
-    def _function(self, entry: _Entry) -> BufferFunction:
+    def _function(self, entry: ListedSignature) -> BufferFunction:
         with as_runtime_error():
             sized, executor = self._sizes.started()
             if entry.subgraph not in sized.ready:
@@ -408,7 +369,7 @@ class CompiledModel(_Closing):
     def _prepare(
         self,
         key: tuple[Any, ...],
-        entry: _Entry,
+        entry: ListedSignature,
         inputs: list[TensorBuffer],
         outputs: list[TensorBuffer],
     ) -> Callable[[], object]:
@@ -433,15 +394,15 @@ class CompiledModel(_Closing):
         self._bindings.keep(key, call if binds else None, inputs + outputs)
         return call
 
-    def _follow(self, entry: _Entry, name: str, index: int, buffer: TensorBuffer) -> None:
+    def _follow(self, entry: ListedSignature, name: str, index: int, buffer: TensorBuffer) -> None:
         """As in LiteRT, an input's open dimensions take the sizes of its buffer."""
         tensor, shape = entry.tensors[index], self._sizes.shape(entry.subgraph, index)
-        if _fits(buffer._shape, _pattern(tensor)):
+        if fits(buffer._shape, size_pattern(tensor)):
             self._resize(entry, index, buffer._shape)
-        elif len(buffer._shape) != 1 or buffer.capsule.size != nbytes_of(tensor.type, shape):
+        elif len(buffer._shape) > 1 or buffer.capsule.size != nbytes_of(tensor.type, shape):
             raise RuntimeError(
                 f"{FAILED_TO_INVOKE}: Cannot auto-resize tensor {printable(name)}: it is "
-                f"{brackets(_pattern(tensor))}, and its buffer is {brackets(buffer._shape)}"
+                f"{brackets(size_pattern(tensor))}, and its buffer is {brackets(buffer._shape)}"
             )
 
 
@@ -468,23 +429,6 @@ def _read(source: ModelSource) -> Model:
     except OSError as error:
         message = f"Failed to load model from file: {error.filename}: {error.strerror}"
         raise RuntimeError(message) from error
-
-
-def _in_order(side: _Side, given: Mapping[str, TensorBuffer]) -> list[TensorBuffer]:
-    if missing := [name for name in side.names if name not in given]:
-        word = side.word.lower()
-        raise RuntimeError(f"The given map is missing some {word} TensorBuffers: {missing}")
-    return [given[name] for name in side.names]
-
-
-def _pattern(tensor: Tensor) -> Shape:
-    return tensor.shape_signature or tensor.shape
-
-
-def _fits(shape: Shape, pattern: Shape) -> bool:
-    return len(shape) == len(pattern) and all(
-        fixed in (-1, size) for fixed, size in zip(pattern, shape, strict=True)
-    )
 
 
 def _requirements(type: str, shape: Shape) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`litelower.compiled_model`, beside LiteRT's."""
 
 import gc
+import pickle
 import weakref
 
 import ai_edge_litert.compiled_model as theirs
@@ -9,6 +10,7 @@ import pytest
 
 import litelower
 import litelower.compiled_model as ours
+from litelower_lowering.execution.alignment import aligned_zeros
 from litelower_lowering.execution.programs import BufferedRunner
 from support.transformers import Decoder
 
@@ -279,6 +281,41 @@ def test_an_output_that_is_sized_at_run_time_sizes_its_buffer():
     assert not model.is_fully_accelerated()
     with pytest.raises(RuntimeError, match="needs 8 bytes"):
         model.run_by_index(0, inputs, [host(np.zeros(0, np.int64))])
+
+
+@pytest.mark.parametrize("module", [ours, theirs])
+def test_a_scalar_buffer_serves_an_input_of_one_element(module):
+    model = module.CompiledModel.from_buffer(pair((1,)))
+    memory = aligned_zeros(4).view(np.float32).reshape(())
+    memory[...] = 3
+    outputs = model.create_output_buffers(0)
+    model.run_by_index(0, [module.TensorBuffer.create_from_host_memory(memory)] * 2, outputs)
+    assert contents(outputs[1]).tolist() == [6]
+
+
+@pytest.mark.parametrize("module", [ours, theirs])
+def test_a_strict_resize_goes_by_the_current_shape(module):
+    model = module.CompiledModel.from_buffer(pair())
+    model.resize_input_tensor(0, [4, 3], strict=False)
+    model.resize_input_tensor(0, [4, 3])
+    with pytest.raises(RuntimeError, match="not compatible with current shape"):
+        model.resize_input_tensor(0, [2, 3])
+
+
+@pytest.mark.parametrize("module", [ours, theirs])
+def test_a_model_of_strings_loads_and_lists_its_signature(module):
+    b = litelower.Builder()
+    words, rows = b.input([4], "string", name="words"), b.input([2], "int32", name="rows")
+    b.node("GATHER", [words, rows], [b.output([2], "string", name="chosen")], "GatherOptions")
+    b.signature("pick")
+    listed = module.CompiledModel.from_buffer(b.build()).get_signature_list()
+    assert listed == {"pick": {"inputs": ["words", "rows"], "outputs": ["chosen"]}}
+
+
+def test_pickling_raises_type_error_and_names_what_can_be_pickled():
+    for model in (ours.CompiledModel(pair()), litelower.Interpreter(model_content=pair())):
+        with pytest.raises(TypeError, match=r"cannot pickle .* use litelower\.load"):
+            pickle.dumps(model)
 
 
 def test_scalars_and_16_bit_tensors_have_buffers():

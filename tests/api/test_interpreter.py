@@ -153,6 +153,16 @@ def test_resizing(backends):
         assert_same(*(step(interpreter, noise(rows, 5)) for interpreter in pair))
 
 
+def test_outputs_keep_their_sizes_from_a_resize_until_the_allocation():
+    ours_and_stock = both(small_models.dense(open_batch=True))
+    for rows in (5, 2):
+        for interpreter in ours_and_stock:
+            interpreter.resize_tensor_input(interpreter.get_input_details()[0]["index"], [rows, 4])
+        assert_same(*(interpreter.get_output_details() for interpreter in ours_and_stock))
+        for interpreter in ours_and_stock:
+            interpreter.allocate_tensors()
+
+
 def test_going_back_to_a_recent_size_compiles_nothing(caplog):
     runner = ours.Interpreter(
         model_content=small_models.dense(open_batch=True)

@@ -113,7 +113,7 @@ def test_tensors_show_a_signature_s_last_call():
 
 def test_a_type_from_a_pickle_takes_the_quick_path(monkeypatch):
     content, state = counter((2,)), pickle.loads(pickle.dumps(np.ones(2, np.float32)))
-    for module in ("loading", "interpreter"):
+    for module in ("loading", "runtime.tensor_table"):
         monkeypatch.setattr(f"litelower.{module}.conform", lambda *_, **__: pytest.fail("slow"))
     assert state.dtype is not np.dtype(np.float32)
     assert litelower.load(content)(state, np.float32(1))[0].tolist() == [2, 2]

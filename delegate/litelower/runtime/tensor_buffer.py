@@ -134,9 +134,13 @@ class TensorBuffer:
     __del__ = _unbind  # before another object can be given its id
 
 
+def is_bufferable(type: str) -> bool:
+    """Whether its elements are whole bytes in a row."""
+    return not dtype_of(type).hasobject and stored_bytes(type, 8) >= 8
+
+
 def nbytes_of(type: str, shape: Shape) -> int:
-    """Raises RuntimeError for a type whose elements are not whole bytes in a row."""
-    if dtype_of(type).hasobject or stored_bytes(type, 8) < 8:
+    if not is_bufferable(type):
         raise RuntimeError(f"a TensorBuffer cannot hold {type}; use `load` or `Interpreter`")
     return stored_bytes(type, math.prod(shape))
 
