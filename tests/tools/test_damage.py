@@ -4,12 +4,13 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import litelower
 from litelower.tools.damage.gradients import pull_back
 from litelower.tools.damage.running import RealRunner
 from litelower_models.format.reader import read_model
-from support import cli, oracle, transformers
+from support import cli, corpus, oracle, transformers
 from support.quantizing import dense, error, finish, matrix, real_outputs, then, vectors
 
 X = vectors(40)
@@ -68,6 +69,18 @@ def test_nothing_is_blamed_in_a_healthy_model(tolerance, samples):
         assert result.layers
         assert not any(layer.blamed for layer in result.layers)
         assert result.agree == (tolerance is None)
+
+
+@corpus.needs_corpus
+def test_the_scale_that_a_pool_inherits_is_not_blamed_in_a_healthy_model(tmp_path):
+    picture = Image.open(corpus.FOLDER / "inputs/grace_hopper.jpg")
+    for left in range(0, 200, 20):
+        picture.crop((left, left, left + 300, left + 380)).save(tmp_path / f"{left}.png")
+    pair = (corpus.path(f"mlperf_resnet8_{kind}") for kind in ("f32", "int8"))
+    pixels = litelower.Preprocessing([0], [1])
+    result = litelower.compare(*pair, files=[tmp_path], preprocessing=pixels)
+    assert (result.layers[0].op, result.layers[0].cause) == ("AVERAGE_POOL_2D", "fixed-scale")
+    assert result.agree and not any(layer.blamed for layer in result.layers)
 
 
 def test_the_command_ranks_and_blames(tmp_path, samples):

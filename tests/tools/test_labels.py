@@ -114,3 +114,9 @@ def test_numbers_from_one_leave_room_for_a_background():
 def test_refusals_say_why(content, message):
     with pytest.raises(ValueError, match=message):
         parse_labels(content.encode(), 3)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("names", [["°C", "µm"], ["€", "£"]])
+def test_names_of_symbols_keep_their_spelling(names, encoding):
+    assert parse_labels("\n".join(names).encode(encoding), 2) == dict(enumerate(names))

@@ -11,7 +11,7 @@ from PIL import Image
 
 import litelower
 from litelower_models.format.reader import read_model
-from support import cli, oracle
+from support import cli, corpus, oracle
 from support import quantizing as models
 from support.quantizing import convolution, dense, error, finish, matrix, then, vectors
 
@@ -155,6 +155,45 @@ def test_a_detector_is_judged_before_its_suppression(tmp_path):
     compared = litelower.compare(source, result.content, files=[path])
     assert (compared.agree, compared.by_node) == (True, True)
     assert not any(layer.blamed for layer in compared.layers)
+
+
+def chooser(op):
+    """A healthy model whose only output is indices among many close scores."""
+    b = litelower.Builder()
+    scores = dense(b, b.input([1, 40, 16], name="x"), matrix(200, 16, 1), "scores")
+    if op == "TOPK_V2":
+        chosen = b.tensor([1, 40, 5], "int32", name="chosen")
+        b.node(op, [scores, b.constant(5)], [b.tensor([1, 40, 5]), chosen])
+        return finish(b, chosen)
+    wide, chosen = b.tensor([1, 40], "int64"), b.tensor([1, 40], "int32", name="chosen")
+    b.node(op, [scores, b.constant(2)], [wide], "ArgMaxOptions", output_type=4)
+    b.node("CAST", [wide], [chosen])
+    return finish(b, chosen)
+
+
+@pytest.mark.parametrize("op", ["ARG_MAX", "TOPK_V2"])
+def test_indices_are_judged_by_the_scores_behind_them(op):
+    source, x = chooser(op), vectors(20, shape=(40, 16))
+    result = int8(source, x, tolerance=0.03)
+    assert set(kinds(result)) <= {"left"}
+    assert weight_types(result.content) == ["int8"]
+    ours, theirs = (models.real_outputs(each, x)[0] for each in (result.content, source))
+    assert 0.85 < (ours == theirs).mean() < 1
+
+
+@corpus.needs_corpus
+def test_a_model_with_a_loop_is_mended():
+    source = corpus.path("mycroft_precise_gru_while_f32")
+    result = litelower.convert(source, quantize="int4")
+    assert result.differences[0].error < 0.3 < result.plain_error
+    assert [(mend.kind, mend.subgraph > 0) for mend in result.mends] == [("int8-weights", True)]
+
+
+@corpus.needs_corpus
+def test_signatures_still_share_their_weights():
+    source = corpus.path("quantizer_toy_llm_kv_cache_multisig_f32")
+    result = litelower.convert(source, quantize="float16")
+    assert result.after.size < result.before.size
 
 
 def test_an_attention_mask_is_softened():

@@ -51,7 +51,9 @@ def rank_layers(
     for made, parts in worst[: _MOST_RANKED_IF_LARGE if study.is_large else _MOST_RANKED]:
         damage, found = study.measure(noise for noise, _ in parts), parts[0][1]
         is_telling = is_real_data or found.cause not in ("clipped-range", "wide-range", "rounding")
-        stands_out = error > tolerance or (is_real_data and damage > error / math.sqrt(2))
+        does_most = is_real_data and damage > error / math.sqrt(2)
+        # Healthy models have fixed scales too, and no calibration changes them.
+        stands_out = error > tolerance or (does_most and found.cause != "fixed-scale")
         has_cause = found.cause != "rounding" and min(damage, error) >= _HARMFUL and stands_out
         blamed = is_telling and (has_cause or min(damage, error) > tolerance)
         step = study.writers.get(made)

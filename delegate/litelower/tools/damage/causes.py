@@ -60,6 +60,9 @@ class Explainer:
             first, last = real_range(table.input())
             detail = f"LiteRT's int16 kernel has 513 entries for {first:.3g} to {last:.3g}"
             return Explanation(made, "coarse-table", detail)
+        if step and step.name == "AVERAGE_POOL_2D":
+            detail = f"its values run from {seen}, but it must keep its input's range, {held}"
+            return Explanation(made, "fixed-scale", detail)
         if high - low > _UNLIKE * (max(highest, 0) - min(lowest, 0)):
             detail = f"it holds {held}, but its values only run from {seen}"
             return Explanation(made, "wide-range", detail)

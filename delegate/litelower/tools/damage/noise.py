@@ -178,7 +178,8 @@ class Study:
                 for value, gradient in zip(step.outputs, found, strict=True):
                     if gradient is not None:
                         account(value.index, tensors, gradient)
-                outputs = [tensors[value.index] for value in step.outputs]
+                # A loop's counters and lists are not preserved, and have no gradient.
+                outputs = [tensors.get(value.index, np.zeros(0)) for value in step.outputs]
                 for index, part in pull_back(step, _arguments(step, tensors), outputs, found, rng):
                     gradients[index] = gradients[index] + part if index in gradients else part
             for index, gradient in gradients.items():

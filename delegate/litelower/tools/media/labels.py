@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
+import codecs
 import csv
 import re
 from collections.abc import Iterator
 
-import charset_normalizer
-
 from litelower.tools.media import label_forms
 from litelower.tools.media.label_forms import Names
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # what editors, PowerShell and spreadsheets write
 _BACKGROUND = re.compile(r"_*(background|bg|dummy|unlabell?ed|n/a|\?+)_*", re.IGNORECASE)
 
 
@@ -37,8 +35,13 @@ def parse_labels(content: bytes, classes: int, offset: int | None = None) -> dic
 
 
 def decode_text(content: bytes, subject: str) -> str:
-    decoded = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
-    text = "\0" if decoded is None else re.sub(r"\r\n?", "\n", str(decoded).strip("\ufeff\x1a"))
+    """Editors write UTF-8, PowerShell UTF-16 with its mark, and spreadsheets Windows-1252."""
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if is_wide else "utf-8")
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    text = re.sub(r"\r\n?", "\n", text.strip("\ufeff\x1a"))
     if "\0" in text or not text.strip():
         raise ValueError(f"{subject} is empty or is not text")
     return text

@@ -8,9 +8,8 @@ from functools import partial
 from itertools import takewhile
 
 from litelower.planning.plan import Plan
-from litelower.tools.compare.detectors import before_suppression
 from litelower.tools.convert.checking import CONVERSION_MISMATCH
-from litelower.tools.convert.quantize.baseline import Baseline, Data, Verdict
+from litelower.tools.convert.quantize.baseline import Baseline, Data, Verdict, judged_part
 from litelower.tools.convert.quantize.biases import correct_biases
 from litelower.tools.convert.quantize.equalising import equalise
 from litelower.tools.convert.quantize.interface import IO_TYPES, with_interface
@@ -45,6 +44,7 @@ FLOAT_LAYER = Code(
 
 _MARGIN = 0.7  # of the tolerance; mending leaves the rest for inputs that it has not seen
 _HARMLESS = 0.2  # of the tolerance; such a result is left as it is
+_WORTHWHILE = 0.8  # of the error before a change
 _MOST_ROUNDS = 4  # each may widen a layer once more
 _CHEAP_WORK = 5e10  # for one attempt, in multiplications
 _MOST_PRUNED = 8
@@ -247,7 +247,7 @@ class _Search:
         if not request.problems(first.verdict):
             return first
         for _ in range(_MOST_ROUNDS):
-            if (wider := self._round(latest)) is None:
+            if (wider := self._with_wider_bodies(latest) or self._round(latest)) is None:
                 break
             if self._is_good(latest := wider):
                 break
@@ -256,6 +256,21 @@ class _Search:
         if request.problems(latest.verdict):
             raise ModelError(self._refusal(latest, "even after mending"))
         return latest
+
+    def _with_wider_bodies(self, start: Attempt) -> Attempt | None:
+        """Layers in loops and composites have no estimates, so one run tries them all."""
+        changes = {
+            place: wider
+            for place, now in start.precisions.items()
+            if place[0] not in self.baseline.entries
+            if (wider := self.layers.with_wider_weights(place, now)) != now
+        }
+        if not changes:
+            return None
+        reason = "rounded weights inside a loop or a composite"
+        wider_ones = self.attempt([*start.widenings, Widening(changes, min(changes), reason, 0)])
+        is_better = wider_ones.verdict.error < _WORTHWHILE * start.verdict.error
+        return wider_ones if is_better or self._is_good(wider_ones) else None
 
     def _round(self, start: Attempt) -> Attempt | None:
         """16 bits if they will do, and otherwise floats. None if nothing can be widened."""
@@ -308,7 +323,7 @@ class _Search:
         return best
 
     def _studies(self, attempt: Attempt) -> list[Study]:
-        model = before_suppression(attempt.model)
+        model = judged_part(attempt.model)
         return [
             Study(model, entry.graph, self.baseline.some_calls(index))
             for index, entry in self.baseline.entries.items()

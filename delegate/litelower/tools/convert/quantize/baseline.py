@@ -10,6 +10,7 @@ from itertools import islice
 import numpy as np
 
 from litelower.tools.compare.detectors import before_suppression
+from litelower.tools.damage.choices import before_choices
 from litelower.tools.damage.extremes import Extremes
 from litelower.tools.damage.running import RealRunner, spaced
 from litelower.tools.media.samples import Calls
@@ -71,16 +72,19 @@ class Verdict:
         ]
 
 
-class Baseline:
-    """A detector is judged before its suppression, where a near tie would reorder everything."""
+def judged_part(model: Model) -> Model:
+    """Up to a detector's suppression or a choice of indices, where a near tie changes all."""
+    return before_choices(before_suppression(model))
 
+
+class Baseline:
     def __init__(self, model: Model, data: Data) -> None:
         self.model, self._data = model, data
-        judged = before_suppression(model)
+        judged = judged_part(model)
         self.entries = {index: self._observe(judged, index) for index in data}
 
     def judge(self, model: Model) -> Verdict:
-        verdict, judged = Verdict([], []), before_suppression(model)
+        verdict, judged = Verdict([], []), judged_part(model)
         for index, entry in self.entries.items():
             run = RealRunner(judged, index, next(iter(self._data[index])))
             columns = zip(*map(run, self._data[index]), strict=True)

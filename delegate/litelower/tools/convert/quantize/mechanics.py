@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import re
 import warnings
@@ -16,7 +17,7 @@ from litelower_lowering.rewrite.editing import copy_model
 from litelower_lowering.targets.versions import needed_version
 from litelower_models.format.reader import read_model
 from litelower_models.format.writer import write_model
-from litelower_models.graph import Model, Node
+from litelower_models.graph import Array, Model, Node
 
 # "weights" is float arithmetic on weights that are stored as int8. "dynamic", "int4" and
 # "int4-blocks" quantize a layer's float input on the fly.
@@ -129,8 +130,17 @@ class Quantizer:
                         tensor.has_rank = declared.has_rank
             for node in graph.nodes:
                 node.version = max(node.version, needed_version(node, graph.tensors))
+        _share_equal_constants(result)
         model = replace(copy_model(self._model), subgraphs=result.subgraphs)
         return with_signatures_of(self._model, model)
+
+
+def _share_equal_constants(model: Model) -> None:
+    """It gives each signature its own copy of the weights that they shared."""
+    seen: dict[bytes, Array] = {}
+    for tensor in (t for graph in model.subgraphs for t in graph.tensors):
+        if len(model.subgraphs) > 1 and tensor.data is not None:
+            tensor.data = seen.setdefault(hashlib.sha256(tensor.data.data).digest(), tensor.data)
 
 
 def with_signatures_of(old: Model, new: Model) -> Model:
