@@ -4,13 +4,12 @@ import json
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import litelower
 from litelower.tools.damage.gradients import pull_back
 from litelower.tools.damage.running import RealRunner
 from litelower_models.format.reader import read_model
-from support import cli, corpus, oracle, transformers
+from support import cli, oracle, transformers
 from support.quantizing import dense, error, finish, matrix, real_outputs, then, vectors
 
 X = vectors(40)
@@ -71,16 +70,23 @@ def test_nothing_is_blamed_in_a_healthy_model(tolerance, samples):
         assert result.agree == (tolerance is None)
 
 
-@corpus.needs_corpus
-def test_the_scale_that_a_pool_inherits_is_not_blamed_in_a_healthy_model(tmp_path):
-    picture = Image.open(corpus.FOLDER / "inputs/grace_hopper.jpg")
-    for left in range(0, 200, 20):
-        picture.crop((left, left, left + 300, left + 380)).save(tmp_path / f"{left}.png")
-    pair = (corpus.path(f"mlperf_resnet8_{kind}") for kind in ("f32", "int8"))
-    pixels = litelower.Preprocessing([0], [1])
-    result = litelower.compare(*pair, files=[tmp_path], preprocessing=pixels)
-    assert (result.layers[0].op, result.layers[0].cause) == ("AVERAGE_POOL_2D", "fixed-scale")
-    assert result.agree and not any(layer.blamed for layer in result.layers)
+@pytest.mark.parametrize(("side", "is_healthy"), [(10, True), (40, False)])
+def test_the_scale_that_a_pool_inherits_is_blamed_only_over_the_tolerance(
+    side, is_healthy, tmp_path
+):
+    def pool(type, **grid):
+        b = litelower.Builder()
+        x, y = b.input([1, side, side, 8], type, **grid), b.output([1, 1, 1, 8], type, **grid)
+        window = {"filter_height": side, "filter_width": side, "stride_h": 1, "stride_w": 1}
+        b.node("AVERAGE_POOL_2D", [x], [y], "Pool2DOptions", padding=1, **window)
+        return b.build()
+
+    np.save(path := tmp_path / "x.npy", np.random.default_rng(0).normal(size=(16, side, side, 8)))
+    result = litelower.compare(pool("float32"), pool("int8", scale=0.04), files=[path])
+    worst = result.layers[0]
+    assert (worst.op, worst.cause) == ("AVERAGE_POOL_2D", "fixed-scale")
+    assert worst.damage > 0.05
+    assert (result.agree, worst.blamed) == (is_healthy, not is_healthy)
 
 
 def test_the_command_ranks_and_blames(tmp_path, samples):
