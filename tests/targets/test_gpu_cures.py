@@ -241,6 +241,19 @@ def other_traps(g):
     g.node("TOPK_V2", [g.feed([4, 9]), g.constant(5)], results)
 
 
+def shortcut(g):
+    weights = g.weights([4, 1, 1, 8], "int8", scale=0.002)
+    bias = g.constant([0] * 4, "int32", scale=0.05 * 0.002)
+    g.node(
+        "CONV_2D",
+        [g.feed([1, 7, 7, 8], "int8", scale=0.05), weights, bias],
+        [g.output([1, 4, 4, 4], "int8", scale=0.05)],
+        "Conv2DOptions",
+        stride_w=2,
+        stride_h=2,
+    )
+
+
 def padded_pool(g):
     widths = g.constant([[0, 0], [1, 1], [1, 0], [0, 0]])
     terms = [g.feed([1, 4, 4, 3]), widths, g.constant(-np.inf, "float32")]
@@ -256,7 +269,7 @@ def agreement_on_gpu(g, content):
 
 
 @needs_gpu
-@pytest.mark.parametrize("add", [traps, upsampling_traps, other_traps, padded_pool])
+@pytest.mark.parametrize("add", [traps, upsampling_traps, other_traps, shortcut, padded_pool])
 def test_what_the_gpu_gets_wrong_is_warned_of_and_cured(g, driver, add):
     add(g)
     report = predict_stock(g.build(), target="gpu")
@@ -281,6 +294,16 @@ def test_tables_that_crash_the_gpu_are_cured(driver, shape):
     content = cured(g)
     assert real_gpu.ask(content).on_cpu == 0
     assert all(agreement_on_gpu(g, content))
+
+
+@needs_gpu
+@pytest.mark.parametrize(("scale", "is_right"), [(0.5, True), (0.25, False)])
+def test_the_gpu_ignores_the_scales_of_int16(g, driver, scale, is_right):
+    terms = [g.feed([1, 4], "int16", values=[2, 40, 600, 8], scale=each) for each in (0.5, scale)]
+    g.node("ADD", terms, [g.output([1, 4], "int16", scale=0.5)], "AddOptions")
+    g.graph.outputs += (terms[0],)
+    assert agreement_on_gpu(g, g.build()) == [is_right, True]
+    assert predict_stock(g.build(), target="gpu").is_whole == is_right
 
 
 @needs_gpu

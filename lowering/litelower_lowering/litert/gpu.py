@@ -57,17 +57,21 @@ def _run(content: bytes, calls: Sequence[Sequence[Array]]) -> list[list[Array]]:
     content = write_model(model)  # LiteRT keeps no copy
     compiled = api.CompiledModel.from_buffer(content, options=options)
     given = {name: compiled.create_input_buffer_by_name("main", name) for name in inputs}
-    made = {name: compiled.create_output_buffer_by_name("main", name) for name in outputs}
+    made = {  # a tensor has one buffer, also where it is both an input and an output
+        name: given.get(f"in{index}") or compiled.create_output_buffer_by_name("main", name)
+        for name, index in outputs.items()
+    }
     details, results = compiled.get_output_tensor_details("main"), []
 
     def read(index: int) -> Array:
         shape = details[f"out{index}"]["shape"]
         dtype = storage.dtype_of(graph.tensors[index].type)
-        return np.array(made[f"out{index}"].read(int(np.prod(shape)), dtype.type)).reshape(shape)
+        stored = made[f"out{index}"].read(int(np.prod(shape)) * dtype.itemsize, np.int8)
+        return np.array(stored).view(dtype).reshape(shape)
 
     for arrays in calls:
         for index, array in zip(graph.inputs, arrays, strict=True):
-            given[f"in{index}"].write(np.ascontiguousarray(array))
+            given[f"in{index}"].write(array.ravel().view(np.int8))  # it lacks some other types
         compiled.run_by_name("main", given, made)
         results.append([read(index) for index in graph.outputs])
     return results

@@ -221,6 +221,26 @@ def _dense(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Valu
     return [_activated(draft, step, total)]
 
 
+@form("CONV_2D")
+def _pointwise(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
+    """A 1x1 filter's stride becomes a slice. Dynamic-range arithmetic takes its scale from the
+    whole picture, so there the slice comes last."""
+    weights, bias = step.input(1), step.inputs[2]
+    if weights.shape[1:3] != (1, 1):
+        raise Inexact
+    data, strides = operands[0], (1, step.options["stride_h"], step.options["stride_w"], 1)
+
+    def strided(value: Value) -> Value:
+        spans = [range(0, size, by) for size, by in zip(value.shape, strides, strict=True)]
+        return cut(draft, value, spans)
+
+    is_hybrid = data.quant is None
+    data = data if is_hybrid else strided(data)
+    shape, options = (*data.shape[:3], weights.shape[0]), _options(step, stride_h=1, stride_w=1)
+    result = draft.node(step.name, (data, weights, bias), shape, step.output, options)
+    return [strided(result) if is_hybrid else result]
+
+
 @form("TRANSPOSE_CONV")
 def _transposed_convolution(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
     """Where the GPU would crop it wrongly, the whole picture is made and then cut."""

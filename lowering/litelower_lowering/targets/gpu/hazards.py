@@ -22,7 +22,8 @@ _SAME = 0
 
 
 def _is_plain_integer(value: Value) -> bool:
-    return value.quant is None and value.dtype.kind in "biu"
+    """To the GPU, which applies no scale to int16."""
+    return value.type == "int16" or (value.quant is None and value.dtype.kind in "biu")
 
 
 @CONSTRAINTS.rule("STABLEHLO_COMPOSITE", effect="fails", fix="use its decomposition")
@@ -88,6 +89,15 @@ def _top_axis(node: Spec) -> Iterator[str]:
         yield f"{_WRONG} along a last axis of {data.shape[-1]}, which is no multiple of 4"
 
 
+@CONSTRAINTS.rule(*BINARY, "ABS", "REDUCE_PROD", "SUM", effect="wrong", fix="use int8 or float")
+def _int16_scales(node: Spec) -> Iterator[str]:
+    """Arithmetic on int16 is right without its scales: they are equal, and it forms no product."""
+    values = (*node.operands, *node.outputs)
+    scales = {value.quant.scale for value in values if value.quant and value.type == "int16"}
+    if len(scales) > (node.op not in ("DIV", "MUL", "REDUCE_PROD")):
+        yield "the GPU ignores the scales of int16 tensors"
+
+
 @CONSTRAINTS.rule("EMBEDDING_LOOKUP", effect="wrong", fix="quantize the table by rows")
 def _table_scales(node: Spec) -> Iterator[str]:
     """A quantized table has a scale for each row, and the output is float."""
@@ -102,13 +112,13 @@ def _table_scales(node: Spec) -> Iterator[str]:
     "ADD", "DIV", "MUL", "SUB", "TRANSPOSE_CONV", effect="wrong", fix="give it a node of its own"
 )
 def _working_activation(node: Spec) -> Iterator[str]:
-    """No activation is fused into TRANSPOSE_CONV, or into arithmetic on integers without a
-    scale."""
+    """No activation is fused into TRANSPOSE_CONV, or into arithmetic on int16 or on integers
+    without a scale."""
     if node.option("fused_activation_function"):
         if node.op == "TRANSPOSE_CONV":
             yield "the GPU ignores the fused activation of TRANSPOSE_CONV"
         if _is_plain_integer(node.outputs[0]):
-            yield f"{_WRONG} for a fused activation on {node.outputs[0].type} without a scale"
+            yield f"{_WRONG} for a fused activation on {node.outputs[0].type}"
 
 
 @CONSTRAINTS.rule("TRANSPOSE_CONV", effect="wrong", fix="use the padding VALID, and crop after it")
@@ -129,6 +139,14 @@ def same_padding(node: Spec) -> Iterator[str]:
 def same_crop(size: int, window: int, stride: int) -> int:
     """What the padding SAME takes off the start of a transposed convolution's output."""
     return max(window - 1 - (size - 1) % stride, 0) // 2
+
+
+@CONSTRAINTS.rule("CONV_2D", effect="wrong", fix="slice the input, and use a stride of 1")
+def _pointwise_stride(node: Spec) -> Iterator[str]:
+    """A 1x1 filter of int8 or int4 has no stride. The shortcuts of a ResNet have one."""
+    weights, stride = node.input(1), max(node.option("stride_h"), node.option("stride_w"))
+    if weights.type in ("int8", "int4") and weights.shape[1:3] == (1, 1) and stride > 1:
+        yield "the GPU ignores the stride of a quantized 1x1 filter"
 
 
 @CONSTRAINTS.rule("PADV2", effect="wrong", fix="pad with the lowest or highest finite value")
@@ -219,8 +237,8 @@ def _gather_batch(node: Spec) -> Iterator[str]:
 
 @CONSTRAINTS.rule("ARG_MAX", "MEAN", "MIRROR_PAD", "PAD", "PADV2", effect="wrong")
 def _plain_integers(node: Spec) -> Iterator[str]:
-    """Integers without a scale are not padded with a constant, and 8-bit ones are not mirrored or
-    averaged. ARG_MAX does not read bool."""
+    """int16 and integers without a scale are not padded with a constant, and 8-bit ones are not
+    mirrored or averaged. ARG_MAX does not read bool."""
     data = node.input()
     is_wrong = {
         "ARG_MAX": data.type == "bool",
@@ -228,7 +246,7 @@ def _plain_integers(node: Spec) -> Iterator[str]:
         "MIRROR_PAD": data.dtype.itemsize == 1,
     }.get(node.op, True)
     if is_wrong and _is_plain_integer(data):
-        yield f"{_WRONG} for {node.op} of {data.type} without a scale"
+        yield f"{_WRONG} for {node.op} of {data.type}{'' if data.quant else ' without a scale'}"
 
 
 @CONSTRAINTS.rule(*BINARY, effect="wrong", fix="give the constant the other operand's rank")
@@ -242,7 +260,8 @@ def _integer_broadcast(node: Spec) -> Iterator[str]:
 
 @CONSTRAINTS.rule(*BINARY, effect="wrong", fix="reshape both operands to the output's rank")
 def _quantized_broadcast(node: Spec) -> Iterator[str]:
-    """Two computed, quantized operands have the same rank."""
-    computed = [value for value in node.operands if value.quant and not value.is_constant]
+    """Two computed operands that are quantized to 8 bits have the same rank."""
+    computed = [value for value in node.operands if not value.is_constant]
+    computed = [value for value in computed if value.quant and value.type != "int16"]
     if len({value.rank for value in computed}) > 1:
         yield f"{_WRONG} for quantized operands of different ranks"
