@@ -179,6 +179,8 @@ def test_indices_are_judged_by_the_scores_behind_them(op):
     assert weight_types(result.content) == ["int8"]
     ours, theirs = (models.real_outputs(each, x)[0] for each in (result.content, source))
     assert 0.85 < (ours == theirs).mean() < 1
+    compared = litelower.compare(source, result.content)
+    assert compared.agree and max(layer.damage for layer in compared.layers) < 0.03
 
 
 @corpus.needs_corpus

@@ -22,6 +22,7 @@ from litelower.tools.compare.quantized import damaging_layers, quantization_of, 
 from litelower.tools.compare.result import Comparison, Divergence
 from litelower.tools.compare.search import EnginePair
 from litelower.tools.damage import LayerDamage
+from litelower.tools.damage.choices import before_choices
 from litelower.tools.damage.noise import real_range
 from litelower.tools.media.encoding import to_real, to_stored
 from litelower.tools.media.samples import Calls
@@ -76,7 +77,7 @@ def clipped_inputs(first: Plan, second: Plan, real_calls: Calls) -> Iterator[str
         if held.quant and a.size:
             low, high = real_range(held)
             real = np.stack([call[position] for call in real_calls])
-            if share := (np.abs(real - real.clip(low, high)) > held.quant.scale).mean():
+            if (share := (np.abs(real - real.clip(low, high)) > held.quant.scale).mean()) >= 1e-3:
                 yield (
                     f'The second model clips {share:.1%} of the input "{b.tensor.name}" to its '
                     f"range, {low:.3g} to {high:.3g}; check the preprocessing and the calibration."
@@ -101,7 +102,10 @@ def compare_files(
         pair = replace(pair, tolerance=CONVERSION_TOLERANCES[mode])
     whole = judged = _Sides(first, second, real_calls, pair)
     notes = []
-    if not whole.agree and (early := whole.before_sound_suppression()):
+    if side is not None and (early := whole.before_choices()):
+        judged, worst = early, max(each.error for each in early.found)
+        notes.append(f"The scores behind the indices are {worst:.2g} apart, and those were judged.")
+    elif not whole.agree and (early := whole.before_sound_suppression()):
         judged = early
         notes.append(suppression_note(early.found))
     result = Comparison(pair.names, judged.agree, whole.found, None, notes)
@@ -153,6 +157,15 @@ class _Sides:
         ]
         gaps = zip(self.found, self._outputs, strict=True)
         self.agree = all(self._is_close(gap, *both) for gap, both in gaps)
+
+    def before_choices(self) -> _Sides | None:
+        """Of two models that both end in a choice, such as ARG_MAX."""
+        first, second = (before_choices(plan.model) for plan in self._plans)
+        left, right = self._plans
+        if first is left.model or second is right.model:
+            return None
+        early = Plan(first, ["numpy"], left.resizes), Plan(second, ["numpy"], right.resizes)
+        return _Sides(*early, self._real_calls, self._pair)
 
     def before_sound_suppression(self) -> _Sides | None:
         """Of two detectors whose suppressions give the same from the same boxes and scores."""
