@@ -237,6 +237,8 @@ def other_traps(g):
     g.node("FULLY_CONNECTED", terms, [g.output([1, 4])], "FullyConnectedOptions")
     terms = [g.feed([3], "int32", values=[3, 0, 8]), g.weights([9, 6], "int8", scale=0.1)]
     g.node("EMBEDDING_LOOKUP", terms, [g.output([3, 6])])
+    g.node("SELECT_V2", [g.feed([8], "bool"), g.feed([8, 8]), g.feed([8, 8])], [g.output([8, 8])])
+    g.node("PAD", [g.feed([2, 3, 4]), g.constant([[1, 0], [0, 0], [0, 0]])], [g.output([3, 3, 4])])
     results = [g.tensor([4, 5]), g.output([4, 5], "int32")]
     g.node("TOPK_V2", [g.feed([4, 9]), g.constant(5)], results)
 

@@ -10,7 +10,7 @@ import numpy as np
 from litelower_lowering.analysis.export import Spec
 from litelower_lowering.ir.values import Value
 from litelower_lowering.targets.base import Constraints
-from litelower_lowering.targets.gpu.operators import BINARY
+from litelower_lowering.targets.gpu.operators import BINARY, PADS
 
 CONSTRAINTS = Constraints[Spec]()
 
@@ -167,9 +167,29 @@ def _gentle_slope(node: Spec) -> Iterator[str]:
         yield f"{_WRONG} for the slope {node.option('alpha'):g}, outside 0 to 1"
 
 
-@CONSTRAINTS.rule("DEQUANTIZE", "LSTM", effect="wrong")
+@CONSTRAINTS.rule("SELECT_V2", effect="wrong", fix="reshape the condition to the output's rank")
+def _condition_rank(node: Spec) -> Iterator[str]:
+    """The condition has the output's rank, or its first axis is of size 1."""
+    condition = node.input()
+    if 0 < condition.rank < node.outputs[0].rank and condition.shape[0] > 1:
+        yield f"the GPU takes the first axis of the condition {condition} for the batch"
+
+
+@CONSTRAINTS.rule(*PADS, effect="wrong", fix="reshape it to 4 dimensions")
+def _padded_axis(node: Spec) -> Iterator[str]:
+    """At rank 3, the first axis is not padded."""
+    if node.input().rank == 3 and any(node.input(1).ints()[:2]):
+        yield f"{_WRONG} when it pads the first of 3 axes"
+
+
+@CONSTRAINTS.rule("BITCAST", "DEQUANTIZE", "LSTM", "ONE_HOT", effect="wrong")
 def _sound_kernel(node: Spec) -> Iterator[str]:
-    """DEQUANTIZE of a computed tensor gives float32. LSTM is not of the basic kind."""
+    """BITCAST keeps the width. DEQUANTIZE of a computed tensor gives float32. LSTM is not of the
+    basic kind. ONE_HOT is of no scalar, and gives floats."""
+    if node.op == "BITCAST" and node.input().dtype.itemsize != node.outputs[0].dtype.itemsize:
+        yield f"{_WRONG} for a BITCAST to another width"
+    if node.op == "ONE_HOT" and (not node.input().rank or node.outputs[0].dtype.kind != "f"):
+        yield f"{_WRONG} for a ONE_HOT of {node.input()} to {node.outputs[0].type}"
     if node.op == "LSTM" and node.option("kernel_type"):
         yield f"{_WRONG} in a basic LSTM"
     if (
