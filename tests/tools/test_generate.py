@@ -127,6 +127,14 @@ def test_messages_go_through_the_template(model):
     assert text_of(tokens) == "<|begin|>system: s<|end|>user: a<|end|>assistant: b<|end|>assistant:"
 
 
+def test_a_template_may_mark_text_for_training(folder, tmp_path):
+    bundles.write_byte_tokenizer(tmp_path / "tokenizer.json")
+    template = "a {%- generation -%} {{ messages[0].content }}{% endgeneration %}b"
+    (tmp_path / "chat_template.jinja").write_text(template)
+    model = litelower.LanguageModel(folder / "small.tflite", tmp_path)
+    assert model.generate("Hi").prompt_tokens == model.generate("aHib", raw=True).prompt_tokens
+
+
 def test_an_older_bundle_has_affixes_for_a_template(folder):
     settings = """start_token { token_ids { ids: 256 } } stop_tokens { token_ids { ids: 257 } }
     prompt_templates { user { prefix: "user: " suffix: "<|end|>" }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -78,8 +79,11 @@ class Chat:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
+        # Hugging Face's `generation` block only marks the assistant's text for training.
+        template = re.sub(r"(\{%[-+]?\s*)generation(?=\s*[-+]?%\})", r"\1if true", self._template)
+        template = re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", template)
         try:
-            return environment.from_string(self._template).render(
+            return environment.from_string(template).render(
                 messages=messages,
                 add_generation_prompt=True,
                 raise_exception=_refuse,
