@@ -27,7 +27,7 @@ from litelower.runtime.drop_in import (
     refuse_to_pickle,
 )
 from litelower.runtime.listing import ListedPorts, ListedSignature, list_signatures, size_pattern
-from litelower.runtime.sizes import ResizableModel
+from litelower.runtime.sizes import ResizableModel, SizedModel
 from litelower.runtime.tensor_buffer import Bindings, TensorBuffer, nbytes_of
 from litelower.runtime.trial import settle_default_order
 from litelower_models.diagnostics import ModelError, brackets, printable
@@ -126,6 +126,7 @@ class CompiledModel(_Closing):
         settle_default_order(backends)
         self._entries = list_signatures(parsed)
         self._bindings = Bindings()
+        self._functions: dict[int, tuple[SizedModel, BufferFunction]] = {}  # by subgraph
         self._resizable: ResizableModel | None = ResizableModel(
             parsed, backends, max(cpu.num_threads, 1), precision, fallback=fallback
         )
@@ -154,7 +155,7 @@ class CompiledModel(_Closing):
     def close(self) -> None:
         """Free the compiled code and the weights. Buffers stay readable."""
         self._bindings.clear()
-        self._resizable = None
+        self._functions, self._resizable = {}, None
 
     def compile(self, signature: int | str = 0) -> None:
         """Compile a signature now, and not when it is first run. LiteRT has no such method."""
@@ -357,14 +358,21 @@ class CompiledModel(_Closing):
         if shape != self._sizes.shape(entry.subgraph, index):
             self._sizes.resize(entry.subgraph, index, shape)
             self._bindings.clear()
+            # Other signatures keep their code, unless it refers to state, which may move.
+            self._functions = {
+                subgraph: (sized, function)
+                for subgraph, (sized, function) in self._functions.items()
+                if subgraph != entry.subgraph and not sized.is_stateful
+            }
 
     def _function(self, entry: ListedSignature) -> BufferFunction:
-        with as_runtime_error():
-            sized, executor = self._sizes.started()
-            if entry.subgraph not in sized.ready:
-                sized.ready[entry.subgraph] = BufferFunction(executor, entry.subgraph)
-        function: BufferFunction = sized.ready[entry.subgraph]
-        return function
+        if (subgraph := entry.subgraph) not in self._functions:
+            with as_runtime_error():
+                sized, executor = self._sizes.started()
+                if subgraph not in sized.ready:
+                    sized.ready[subgraph] = BufferFunction(executor, subgraph)
+            self._functions[subgraph] = sized, sized.ready[subgraph]
+        return self._functions[subgraph][1]
 
     def _prepare(
         self,

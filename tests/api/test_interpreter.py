@@ -163,6 +163,34 @@ def test_outputs_keep_their_sizes_from_a_resize_until_the_allocation():
             interpreter.allocate_tensors()
 
 
+def two_open_signatures(is_stateful):
+    b = litelower.Builder()
+    x, y = b.input([-1, 3], name="x"), b.output([-1, 3], name="y")
+    if is_stateful:
+        b.node("ADD", [x, b.tensor([3], variable=True)], [y], "AddOptions")
+    else:
+        b.node("ABS", [x], [y])
+    b.signature("first")
+    other = b.subgraph()
+    other.node("NEG", [other.input([-1, -1], name="x")], [other.output([-1, -1], name="y")])
+    other.signature("second")
+    return b.build()
+
+
+@pytest.mark.parametrize("is_stateful", [False, True])
+@pytest.mark.parametrize("rows", [4, 2**16])
+def test_resizing_one_signature_leaves_the_tensors_of_another(is_stateful, rows):
+    def observed(interpreter):
+        x = np.arange(rows * 3, dtype=np.float32).reshape(-1, 3)
+        runner = interpreter.get_signature_runner
+        seen = [step(interpreter, x[1:2]), runner("second")(x=x), interpreter.get_tensor(1)]
+        seen += [runner("first")(x=x), runner("second").get_output_details()["y"]["shape"]]
+        seen += [interpreter.get_tensor(1, 1), runner("second")(x=x[1:]), interpreter.get_tensor(1)]
+        return [*seen, step(interpreter, x + 1)]
+
+    assert_same(*map(observed, both(two_open_signatures(is_stateful))))
+
+
 def test_going_back_to_a_recent_size_compiles_nothing(caplog):
     runner = ours.Interpreter(
         model_content=small_models.dense(open_batch=True)

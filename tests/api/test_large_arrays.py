@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import litelower
+from litelower.compiled_model import TensorBuffer
 from litelower.runtime import sizes
 from litelower.runtime.executor import Executor
 from support.transformers import Decoder
@@ -140,3 +141,23 @@ def test_only_the_signatures_in_use_are_compiled(compiled):
     assert set(compiled) == {1}
     model(**decoder.inputs("prefill_8", [1]), **decoder.empty_cache())
     assert set(compiled) == {0, 1}
+
+
+@pytest.mark.parametrize("through_buffers", [False, True])
+def test_resizing_one_signature_compiles_no_other(through_buffers, compiled, monkeypatch):
+    monkeypatch.setattr(sizes, "BUDGET_BYTES", 0)  # so that early sizes are freed
+    b = litelower.Builder()
+    for graph, key in ((b, "fixed"), (b.subgraph(), "open")):
+        graph.node("NEG", [graph.input([-1], name="x")], [graph.output([-1], name="y")])
+        graph.signature(key)
+    interpreter = litelower.Interpreter(model_content=b.build(), num_threads=2)
+    model, host = litelower.CompiledModel(b.build()), TensorBuffer.create_from_host_memory
+    for length in range(2, 7):
+        for key, size in (("fixed", 2**19), ("open", length)):
+            x, y = np.full(size, length, np.float32), np.empty(size, np.float32)
+            if through_buffers:
+                model.run_by_name(key, {"x": host(x)}, {"y": host(y)})
+            else:
+                y = interpreter.get_signature_runner(key)(x=x)["y"]
+            assert (y == -length).all()
+    assert (compiled.count(0), compiled.count(1)) == (1, 5)

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from litelower.runtime.allocation import Allocation, Views
 from litelower.runtime.arguments import conform, in_litert_words
 from litelower.runtime.drop_in import as_runtime_error, fits
-from litelower.runtime.sizes import ResizableModel
+from litelower.runtime.sizes import ResizableModel, SizedModel
 from litelower_lowering.ir.values import Value, declare
 from litelower_models.diagnostics import Fault, ModelError, brackets
 from litelower_models.graph import Array, Model, Shape
@@ -42,13 +42,16 @@ class TensorTable:
         self._model, self.sizes, self._preserves_all = model, sizes, preserves_all
         self.allocations: dict[int, Allocation] = {}  # those in use, by subgraph
         self.views = Views()
-        self._has_allocated = False
         self._stale_inputs: dict[int, dict[int, Array]] = {}
         self._hints: dict[int, Shape] = {}  # computed tensors' sizes, until the next allocation
-        self._discard_allocations()
+        self._owners: dict[int, SizedModel] = {}  # which keep the allocations' threads alive
+        self._displaced: dict[int, Allocation] = {}  # by another subgraph's resize
+        self.ports, self.readers = {}, {}
+        self.outdate_views()
 
     def shape(self, index: int, subgraph: int) -> Shape:
-        allocation, hints = self.allocations.get(subgraph), {} if subgraph else self._hints
+        allocation = self.allocations.get(subgraph) or self._displaced.get(subgraph)
+        hints = {} if subgraph else self._hints
         shape = allocation.shape(index) if allocation else hints.get(index)
         return self.sizes.shape(subgraph, index) if shape is None else shape
 
@@ -63,15 +66,21 @@ class TensorTable:
             sized, executor = self.sizes.started()
             allocation: Allocation = sized.ready.get(subgraph) or Allocation(executor, subgraph)
         sized.ready[subgraph] = self.allocations[subgraph] = allocation
+        self._owners[subgraph] = sized
         if self._preserves_all:
             allocation.settle()
+        if displaced := self._displaced.pop(subgraph, None):
+            for index in _computed_outputs(displaced):
+                source, target = displaced.array(index), allocation.array(index)
+                if source is not None and target is not None and source.shape == target.shape:
+                    target[...] = source
         for index, earlier in self._stale_inputs.pop(subgraph, {}).items():
             if earlier.shape == allocation.inputs[index].shape:
                 allocation.inputs[index][...] = earlier
             else:  # as in LiteRT, a resize restarts recurrent state
                 self.reset_variables()
         if subgraph == 0:
-            self._hints, self._has_allocated = {}, True
+            self._hints = {}
             if not allocation.runs_directly:
                 self._lay_out(allocation)
         return allocation
@@ -110,22 +119,24 @@ class TensorTable:
             raise RuntimeError(f"Attempting to resize a fixed-size tensor: {problem}")
         else:  # as in LiteRT, the node that computes it has the last word
             self._hints[index] = shape
-        self._has_allocated &= subgraph != 0
-        self._discard_allocations()
+        self._release(subgraph)
 
-    def _discard_allocations(self) -> None:
-        if main := self.allocations.get(0):  # as in LiteRT, outputs keep their sizes meanwhile
-            computed = (
-                v for v in main.graph.outputs if not (v.is_variable or v in main.graph.inputs)
-            )
-            self._hints = {v.index: self.shape(v.index, 0) for v in computed} | self._hints
-        for subgraph, old in self.allocations.items():
+    def _release(self, resized: int) -> None:
+        """Other subgraphs keep their tensors, and their code too unless it refers to state."""
+        self._displaced.pop(resized, None)
+        for subgraph, old in list(self.allocations.items()):
+            if subgraph != resized and not self._owners[subgraph].is_stateful:
+                continue
+            if subgraph != resized:
+                old.settle()
+                self._displaced[subgraph] = old
             self._stale_inputs[subgraph] = old.latest_inputs()
             old.forget_last_call()
-        self.allocations = {}
-        self.ports = {}
-        self.readers = {}
-        self.outdate_views()
+            if subgraph == 0:  # as in LiteRT, outputs keep their sizes until the next allocation
+                self._hints = {i: self.shape(i, 0) for i in _computed_outputs(old)} | self._hints
+                self.ports, self.readers = {}, {}
+                self.outdate_views()
+            del self.allocations[subgraph], self._owners[subgraph]
 
     def outdate_views(self) -> None:
         self.views.outdate()
@@ -150,9 +161,9 @@ class TensorTable:
         return view
 
     def _allocated(self, subgraph: int, error: type[Exception]) -> Allocation:
-        if subgraph not in self.allocations and (subgraph or not self._has_allocated):
+        if subgraph not in self.allocations and subgraph not in self._displaced:
             raise error(_NOT_READY[error])
-        allocation = self.allocate(subgraph)  # resizing one signature leaves the main graph usable
+        allocation = self.allocate(subgraph)
         if allocation.runs_directly:
             allocation.settle()
             if subgraph == 0:
@@ -182,7 +193,7 @@ class TensorTable:
 
     def set(self, tensor_index: int, given: ArrayLike, subgraph: int) -> None:
         index = self.checked(tensor_index, subgraph)
-        if subgraph == 0 and not self._has_allocated:
+        if subgraph == 0 and 0 not in self.allocations and 0 not in self._displaced:
             raise ValueError(
                 "Cannot set tensor: Tensor is unallocated. Try calling allocate_tensors() first"
             )
@@ -204,6 +215,15 @@ class TensorTable:
         if not 0 <= index < count:
             raise ValueError(f"Invalid tensor index {index} exceeds max tensor index {count}")
         return index
+
+
+def _computed_outputs(allocation: Allocation) -> list[int]:
+    graph = allocation.graph
+    return [
+        value.index
+        for value in graph.outputs
+        if not (value.is_variable or value.is_constant or value in graph.inputs)
+    ]
 
 
 def conformed(given: ArrayLike, value: Value) -> Array:
