@@ -181,6 +181,22 @@ def test_tables_as_people_save_them(heading, row, encoding):
     assert (model["samples"], model["top1"]) == (10, 0.8)
 
 
+def test_a_table_with_a_column_for_each_class():
+    lines = [", ".join(["filename", *FOLDERS.values()])] + [
+        ", ".join([f"{FOLDERS[truth]}/{place}.npy", *(str(int(k == truth)) for k in FOLDERS)])
+        for place, (truth, _) in enumerate(SAMPLES)
+    ]
+    Path("data/list.csv").write_text("\n".join(lines), encoding="utf-8")
+    assert measured("m.tflite", "data/list.csv", "--labels=names.txt")["models"][0]["top1"] == 0.8
+
+
+def test_python_may_give_a_pair_of_arrays_and_a_list_of_names(rows):
+    names = np.array(NAMES)[TRUTHS]
+    assert library.evaluate("m.tflite", (rows, names), labels=NAMES).models[0].top1 == 0.8
+    with pytest.raises(ValueError, match="inputs, labels"):
+        library.evaluate("m.tflite", rows)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -120,3 +120,10 @@ def test_refusals_say_why(content, message):
 @pytest.mark.parametrize("names", [["°C", "µm"], ["€", "£"]])
 def test_names_of_symbols_keep_their_spelling(names, encoding):
     assert parse_labels("\n".join(names).encode(encoding), 2) == dict(enumerate(names))
+
+
+@pytest.mark.parametrize(
+    "text", ["labels = ['a', 'b']", "# Ours\nNAMES = (\n 'a',\n 'b',\n)", "('a', 'b')", "b=1\na=0"]
+)
+def test_names_copied_from_a_program(text):
+    assert parse_labels(text.encode(), 2) == {0: "a", 1: "b"}

@@ -281,6 +281,8 @@ def test_calibration_data_in_the_forms_that_evaluate_takes(tmp_path):
     settings, wanted = litelower.Preprocessing([128], [32]), int8(source, x, check=False).content
     for data in ({"x": x, "y": y}, x[..., 0], tmp_path / "set.npz", tmp_path / "arrays"):
         assert int8(source, data, check=False).content == wanted
+    for data in (list(x), lambda: ([row[None]] for row in x), [{"picture": row} for row in x]):
+        assert int8(source, data, check=False).content == wanted
     for data in (pixels, np.float32(pixels[..., 0]), tmp_path / "list.csv"):
         assert int8(source, data, preprocessing=settings, check=False).content == wanted
     with pytest.raises(ValueError, match="prepared already"):

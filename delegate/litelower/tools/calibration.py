@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,8 @@ from litelower_models.graph import Array, Model
 
 # Samples stacked along the first axis, for the one input or by input name, or a file or a folder.
 Calibration = Array | Mapping[str, Array] | str | os.PathLike[str]
+# Or one call at a time, as from TensorFlow's `representative_dataset`.
+AnyCalibration = Calibration | Iterable[Any] | Callable[[], Iterable[Any]]
 Tensors = dict[str, Array]
 
 _RANDOM_CALLS = 4
@@ -39,6 +42,24 @@ class _Reread:
 
     def __iter__(self) -> Iterator[list[Array]]:
         return self.read()
+
+
+def stacked(given: AnyCalibration) -> Calibration:
+    """Each call may be an array, a list with one for each input, or a dictionary of them."""
+    if isinstance(given, str | os.PathLike | np.ndarray | Mapping):
+        return given
+    calls = list(given() if callable(given) else given)
+    if not calls:
+        raise ValueError("the calibration data holds no sample")
+    try:
+        if isinstance(calls[0], Mapping):
+            return {name: np.stack([call[name] for call in calls]) for name in calls[0]}
+        if isinstance(calls[0], list | tuple) and getattr(calls[0][0], "shape", ()) != ():
+            inputs = zip(*calls, strict=True)
+            return {f"input{position}": np.stack(each) for position, each in enumerate(inputs)}
+        return np.stack(calls)
+    except (ValueError, KeyError, TypeError, IndexError):
+        raise ValueError("the calibration samples differ in their inputs or shapes") from None
 
 
 def entry_calls(

@@ -15,6 +15,7 @@ from litelower.planning.plan import InputShapes
 from litelower.planning.registry import Backends
 from litelower.runtime.random_inputs import random_inputs
 from litelower.tools.media.finding import Kind, Paths, find_files
+from litelower.tools.media.labels import LabelSource, label_content
 from litelower.tools.media.masks import Mask
 from litelower.tools.media.ranking import Prediction, Ranker
 from litelower.tools.media.samples import Preprocessing, Samples, WeightedCalls, count_calls
@@ -97,7 +98,7 @@ def run_files(
     model: ModelSource,
     paths: str | os.PathLike[str] | Paths = (),
     *,
-    labels: str | os.PathLike[str] | None = None,
+    labels: LabelSource | None = None,
     label_offset: int | None = None,
     top: int = 5,
     preprocessing: Preprocessing | None = None,
@@ -114,7 +115,7 @@ def run_files(
     """
     parsed, settings = read_model(model), preprocessing or Preprocessing()
     found = find_files([paths] if isinstance(paths, str | os.PathLike) else paths)
-    label_file = None if labels is None else Path(labels).read_bytes()
+    label_file = label_content(labels)
     calls = partial(count_calls, found.files, settings)
     entry = load_for_work(parsed, calls, signature, backends, input_shapes, num_threads, fallback)
     loaded, graph, metadata = entry.model, entry.graph, entry.metadata

@@ -13,7 +13,7 @@ from typing import Any
 
 from litelower.planning.plan import InputShapes, Plan, resolve_shapes
 from litelower.stock import predict_stock
-from litelower.tools.calibration import Calibration, entry_calls
+from litelower.tools.calibration import AnyCalibration, entry_calls, stacked
 from litelower.tools.convert.checking import check_rewrite
 from litelower.tools.convert.job import Job, needs_tensorflow
 from litelower.tools.convert.quantize import Request, quantize_model, require_floats
@@ -68,7 +68,7 @@ def convert(
     input_shapes: InputShapes | None = None,
     batch: int | None = None,
     quantize: str = "none",
-    calibration: Calibration | None = None,
+    calibration: AnyCalibration | None = None,
     preprocessing: Preprocessing | None = None,
     tolerance: float | None = None,
     keep_float: str | Sequence[str] = (),
@@ -87,6 +87,7 @@ def convert(
     is_foreign = path is not None and needs_tensorflow(path)
     _check_arguments(quantize, calibration, batch, is_foreign)
     target = find_target(target).name
+    calibration = None if calibration is None else stacked(calibration)
     patterns = [keep_float] if isinstance(keep_float, str) else list(keep_float)
     is_micro, has_data = target == "micro", calibration is not None
     request = Request(quantize, tolerance, patterns, io_type, is_micro, check, has_data, progress)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import cast
 
 from litelower.planning.plan import InputShapes
 from litelower.planning.registry import Backends
 from litelower.tools.evaluate.classes import Reading
 from litelower.tools.evaluate.contender import Contender
-from litelower.tools.evaluate.labelled import LabelledData, read_labelled
+from litelower.tools.evaluate.labelled import DataSource, LabelledData, read_labelled
 from litelower.tools.evaluate.result import Answer, Choice, Disagreement, Evaluation, summarise
+from litelower.tools.media.labels import LabelSource, label_content
 from litelower.tools.media.ranking import Ranker
 from litelower.tools.media.samples import Preprocessing, count_calls
 from litelower.tools.workload import load_for_work
@@ -20,14 +20,13 @@ from litelower_lowering.ir.steps import Graph
 from litelower_models.diagnostics import ModelError
 from litelower_models.format.metadata import Metadata
 from litelower_models.format.reader import ModelSource, read_model
-from litelower_models.graph import Array
 
 
 def evaluate(
     models: ModelSource | Sequence[ModelSource],
-    data: str | os.PathLike[str] | Mapping[str, Array],
+    data: DataSource,
     *,
-    labels: str | os.PathLike[str] | None = None,
+    labels: LabelSource | None = None,
     label_offset: int | None = None,
     classes: Reading | None = None,
     scores: str | None = None,
@@ -49,7 +48,7 @@ def evaluate(
     if classes not in (None, "names", "numbers"):
         raise ValueError(f"classes must be 'names' or 'numbers', not {classes!r}")
     labelled, settings = read_labelled(data), preprocessing or Preprocessing()
-    label_file = None if labels is None else Path(labels).read_bytes()
+    label_file = label_content(labels)
     total = len(labelled.truths)
 
     def calls(graph: Graph, metadata: Metadata) -> int:

@@ -17,6 +17,8 @@ from litelower_models.graph import Array
 
 log = logging.getLogger("litelower")
 
+DataSource = str | os.PathLike[str] | Mapping[str, Array] | tuple[Array, ...]
+
 _NO_CLASS = ("__MACOSX", "__pycache__", "@eaDir")  # what archivers and file servers leave
 
 
@@ -32,7 +34,11 @@ class LabelledData:
         return f"sample {sample}" if self.stacks else str(self.found.files[sample])
 
 
-def read_labelled(data: str | os.PathLike[str] | Mapping[str, Array]) -> LabelledData:
+def read_labelled(data: DataSource) -> LabelledData:
+    if isinstance(data, tuple):
+        data = {f"arr_{position}": array for position, array in enumerate(data)}
+    if not isinstance(data, Mapping | str | os.PathLike):
+        raise ValueError("the data must be a path, a mapping of arrays, or (inputs, labels)")
     if not isinstance(data, Mapping):
         path = Path(data)
         if path.is_dir():

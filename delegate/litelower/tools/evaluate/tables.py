@@ -48,6 +48,8 @@ def read_table(path: Path) -> tuple[list[Path], list[str]]:
     above = (cells for _, cells in reversed(rows[:start]) if len(cells) > 1)
     titles = max(above, key=lambda cells: bool(_titled(cells, column)), default=[])
     body = [row for row in rows[start:] if row[1] != titles]  # tables may have been joined
+    if named := _from_one_hot(titles, body, column):
+        titles, body, column = ["file", "label"], named, 0
     label = _label_column(path, titles, body, column)
     entries = []
     for line, cells in body:
@@ -107,6 +109,17 @@ def _titled(titles: Sequence[str], files: int) -> list[int]:
         if named:
             return named
     return []
+
+
+def _from_one_hot(titles: Sequence[str], body: Sequence[_Row], files: int) -> list[_Row]:
+    """Files and labels, if each other column is a class and each row has a 1 in one of them."""
+    rows = []
+    for line, cells in body:
+        marks = [re.sub(r"\.0+$", "", cell) for i, cell in enumerate(cells) if i != files]
+        if len(cells) != len(titles) or sorted(marks) != ["0"] * (len(marks) - 1) + ["1"]:
+            return []
+        rows.append((line, [cells[files], titles[(at := marks.index("1")) + (at >= files)]]))
+    return rows if len(titles) > 2 and all(titles) and not _titled(titles, files) else []
 
 
 def _label_column(path: Path, titles: Sequence[str], body: Sequence[_Row], files: int) -> int:

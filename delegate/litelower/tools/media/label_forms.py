@@ -24,12 +24,14 @@ _NUMBER = re.compile(r"-?\d{1,9}(\.0+)?")
 _NUMBER_FIRST = re.compile(
     r"""["']?(?P<number>\d{1,9})((\.0+)?["']?\s*[,;:=\t|]|["']?([.)]|\s-)?\s)\s*(?P<name>.*)"""
 )
-_NUMBER_LAST = re.compile(r"""(?P<name>.*?\S) ?[,;:\t|]\s*"?(?P<number>\d{1,9})(\.0+)?"?""")
+_NUMBER_LAST = re.compile(r"""(?P<name>.*?\S) ?[,;:=\t|]\s*"?(?P<number>\d{1,9})(\.0+)?"?""")
 _MOST_TITLE_LINES = 5
 
 
 def structured(text: str) -> Names | None:
     """The names in a format that has a syntax, or None for plain lines."""
+    if assigned := re.match(r"""(#.*\n)*\s*[A-Za-z_]\w* *= *(?=[\[({])|(?=\(\s*["'])""", text):
+        return _names_in(_json(text[assigned.end() :]))  # as copied from a program
     if re.match(r"""((#|//).*\n)*\s*(\{\s*["'\d]|\[\s*(["'{\[(]|\d+\s*,.*\]\s*\Z))""", text):
         return _names_in(_json(text))
     if re.search(r"^\s*item\s*:?\s*\{", text, re.MULTILINE):
@@ -103,7 +105,7 @@ def _names_in(data: object) -> Names:
         data = next((part for part in held if isinstance(part, list | dict)), data)
     if isinstance(data, dict):
         return _mapping(data)
-    if not isinstance(data, list) or not data:
+    if not isinstance(data, list | tuple) or not data:
         raise ValueError("the label file holds no names")
     if all(isinstance(entry, dict) for entry in data):
         return _records(data)

@@ -4,13 +4,26 @@ from __future__ import annotations
 
 import codecs
 import csv
+import json
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from litelower.tools.media import label_forms
 from litelower.tools.media.label_forms import Names
 
+LabelSource = str | os.PathLike[str] | Sequence[str] | Mapping[int, str]
+
 _BACKGROUND = re.compile(r"_*(background|bg|dummy|unlabell?ed|n/a|\?+)_*", re.IGNORECASE)
+
+
+def label_content(labels: LabelSource | None) -> bytes | None:
+    """A file's bytes, or the names as a file would hold them."""
+    if labels is None or isinstance(labels, str | os.PathLike):
+        return None if labels is None else Path(labels).read_bytes()
+    names = dict(labels) if isinstance(labels, Mapping) else list(map(str, labels))
+    return json.dumps(names).encode()
 
 
 def parse_labels(content: bytes, classes: int, offset: int | None = None) -> dict[int, str]:
