@@ -269,6 +269,32 @@ def test_channels_are_followed_through_splits_and_slices():
     assert error(result.content, source, x) < 0.05 < 0.3 < result.plain_error
 
 
+@pytest.mark.parametrize("op", ["MAXIMUM", "DIV", "ABS", "NEG"])
+@pytest.mark.parametrize("is_adjoint", [False, True])
+def test_channels_are_followed_between_matrix_products(op, is_adjoint):
+    def product(x, weights, name):
+        stored = b.constant(np.float32(weights if is_adjoint else weights.T).copy())
+        shape = [1, 4, len(weights)]
+        return then(b, "BATCH_MATMUL", [x, stored], name, table, shape, adj_y=is_adjoint)
+
+    b, scaling, table = litelower.Builder(), np.r_[1, 400, np.ones(10)], "BatchMatMulOptions"
+    x = product(b.input([1, 4, 16]), matrix(12, 16, 1) * scaling[:, None], "loud")
+    second = {"MAXIMUM": [b.constant(np.float32(0))], "DIV": [b.constant(np.float32(2))]}
+    x = then(b, op, [x, *second.get(op, [])], "middle")
+    source = finish(b, product(x, matrix(8, 12, 2) / scaling, "y"))
+    result = int8(source, x := vectors(60, shape=(4, 16)))
+    assert set(kinds(result)) - {"left"} == {"equalise"}
+    assert error(result.content, source, x) < 0.05 < 0.3 < result.plain_error
+
+
+def test_one_extreme_sample_does_not_hide_the_loss_on_the_others(caplog):
+    source, x = models.perceptron(), vectors(100)
+    data = np.r_[x, 255 * x[:1]]
+    assert error(int8(source, data, check=False).content, source, x) > 0.5
+    assert error(int8(source, data).content, source, x) < 0.15
+    assert "calibration sample 100 reaches" in caplog.text
+
+
 def test_calibration_data_in_the_forms_that_evaluate_takes(tmp_path):
     pixels = np.uint8((CALIBRATION[:20] * 32 + 128).clip(0, 255))
     x, y, source = (np.float32(pixels) - 128) / 32, np.arange(20), models.classifier()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -34,6 +35,8 @@ from litelower_lowering.ir.steps import Step
 from litelower_lowering.rewrite.editing import copy_model
 from litelower_models.diagnostics import Code, Diagnostic, ModelError
 from litelower_models.graph import Model
+
+log = logging.getLogger("litelower")
 
 FLOAT_LAYER = Code(
     "float-layer",
@@ -117,6 +120,7 @@ def quantize_model(model: Model, source: Model, data: Data, request: Request) ->
     original, is_static = Baseline(model, data), request.mode in STATIC
     if is_static:
         _require_variety(original)
+        _warn_of_extreme_samples(original)
     search = _Search(original, request, source)
     first, mends = search.attempt(()), list[Mend]()
     plain_error = first.verdict.error if request.check else None
@@ -162,6 +166,17 @@ def _require_variety(baseline: Baseline) -> None:
             f"the calibration data is {ranges[0][0]:zg} throughout; give inputs like those that "
             "the model gets in use"
         )
+
+
+def _warn_of_extreme_samples(baseline: Baseline) -> None:
+    for entry in baseline.entries.values():
+        if len(usual := entry.usual_calls) < len(entry.peaks):
+            worst = max(entry.peaks)
+            log.warning(
+                "calibration sample %d reaches %.3g, and most stay within %.3g; if it was not "
+                "prepared like them, leave it out, as it stretches every range",
+                entry.peaks.index(worst), worst, max(entry.peaks[i] for i in usual),
+            )  # fmt: skip
 
 
 def _changed(

@@ -22,6 +22,7 @@ Data = Mapping[int, Iterable[list[Array]]]  # the calls of each entry, which can
 
 MASKED = -5e3  # a score below this is there to be ignored
 _STUDIED_CALLS = 32
+_USUAL_SHARE, _EXTREME = 0.9, 8  # a sample is extreme at so many times the peak of most
 
 
 @dataclass
@@ -49,6 +50,13 @@ class Entry:
     outputs: Calls = field(default_factory=list)
     extremes: Extremes = field(default_factory=Extremes)
     scores: dict[int, Scores] = field(default_factory=dict)  # by the tensor that is read
+    peaks: list[float] = field(default_factory=list)  # of each call's float inputs
+
+    @property
+    def usual_calls(self) -> list[int]:
+        """Without the few whose inputs are so large that their outputs would drown the rest."""
+        most = np.quantile(self.peaks, _USUAL_SHARE, method="lower")
+        return [i for i, peak in enumerate(self.peaks) if peak <= _EXTREME * most or not most]
 
 
 @dataclass(frozen=True)
@@ -61,8 +69,7 @@ class Verdict:
     @property
     def error(self) -> float:
         """At least 1 if an output is lost."""
-        errors = (max(d.error, float(bool(d.blank or d.mismatch))) for d in self.differences)
-        return max(errors, default=0.0)
+        return max(map(_badness, self.differences), default=0.0)
 
     def problems(self, tolerance: float, counts_answers: bool) -> list[str]:
         return [
@@ -89,16 +96,22 @@ class Baseline:
             run = RealRunner(judged, index, next(iter(self._data[index])))
             columns = zip(*map(run, self._data[index]), strict=True)
             expected = zip(*entry.outputs, strict=True)
+            every, usual = list(range(len(entry.outputs))), entry.usual_calls
             for name, theirs, ours in zip(entry.names, expected, columns, strict=True):
-                verdict.differences.append(found := difference(name, theirs, ours))
-                verdict.changed.append(0.0 if found.mismatch else changed_answers(theirs, ours))
+                results = [
+                    _compared(name, [theirs[i] for i in calls], [ours[i] for i in calls])
+                    for calls in ([every] if usual == every else [every, usual])
+                ]
+                verdict.differences.append(max((d for d, _ in results), key=_badness))
+                verdict.changed.append(max(share for _, share in results))
         return verdict
 
     def some_calls(self, index: int) -> Calls:
         entry, calls = self.entries[index], self._data[index]
         if entry.graph.state:
             return list(islice(calls, _STUDIED_CALLS))
-        chosen = set(spaced(len(entry.outputs), _STUDIED_CALLS))
+        usual = entry.usual_calls
+        chosen = {usual[position] for position in spaced(len(usual), _STUDIED_CALLS)}
         return [call for position, call in enumerate(calls) if position in chosen]
 
     def _observe(self, model: Model, index: int) -> Entry:
@@ -116,10 +129,21 @@ class Baseline:
                         "could be checked; give --calibration inputs that it is meant for"
                     )
             entry.outputs.append(outputs)
+            peaks = (np.abs(x).max(initial=0) for x in call if x.dtype.kind == "f")
+            entry.peaks.append(float(max(peaks, default=0)))
             entry.extremes.note(tensors)
             for tensor, scores in entry.scores.items():
                 scores.note(tensors[tensor])
         return entry
+
+
+def _compared(name: str, theirs: list[Array], ours: list[Array]) -> tuple[Difference, float]:
+    found = difference(name, theirs, ours)
+    return found, 0.0 if found.mismatch else changed_answers(theirs, ours)
+
+
+def _badness(found: Difference) -> float:
+    return max(found.error, float(bool(found.blank or found.mismatch)))
 
 
 def _output_names(model: Model, index: int) -> Iterator[str]:

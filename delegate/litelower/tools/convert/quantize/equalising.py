@@ -29,10 +29,12 @@ _SPATIAL = frozenset({
     "MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR",
     "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND",
 })  # fmt: skip
-_HOMOGENEOUS = _SPATIAL | {"RELU", "RELU6", "LEAKY_RELU", "PRELU", "PAD", "MIRROR_PAD"}
+_HOMOGENEOUS = _SPATIAL | {
+    "RELU", "RELU6", "LEAKY_RELU", "PRELU", "ABS", "NEG", "PAD", "MIRROR_PAD",
+}  # fmt: skip
 _REARRANGING = frozenset({
     "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V",
-    "UNPACK", "GATHER", "TILE", "REVERSE_V2", "SPACE_TO_DEPTH",
+    "UNPACK", "GATHER", "TILE", "REVERSE_V2", "SPACE_TO_DEPTH", "DEPTH_TO_SPACE",
 })  # fmt: skip
 _NONE, _RELU, _RELU6 = 0, 1, 3  # fused activations
 _BELOW_CLAMP = 3  # half of RELU6's limit, which leaves room for inputs that were not seen
@@ -137,6 +139,7 @@ def _importance(edit: _Edit, entry: Entry) -> Array:
     if step.name in ("DEPTHWISE_CONV_2D", "MUL"):
         sums = squares.reshape(-1, squares.shape[-1]).sum(0)
         return np.asarray(sums / np.maximum(ranges, floor) ** 2)
+    squares = squares.T if edit.channels.axis == -2 else squares  # a matrix on the right
     sums = squares.reshape(len(squares), -1, squares.shape[-1]).sum(1)
     return np.asarray(np.maximum(ranges, floor) ** -2.0 @ sums)
 
@@ -222,13 +225,15 @@ class _Tracker:
     def _follow(self, step: Step) -> _Channels | None:
         if step.name in FILTERS:
             return self._layer(step)
-        if step.name in ("ADD", "SUB", "MUL"):
+        if step.name == "BATCH_MATMUL":
+            return self._product(step)
+        if step.name in ("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM"):
             return self._arithmetic(step)
         if step.name == "CONCATENATION":
             return self._concatenation(step)
         if not step.operands or not (channels := self.tracked.get(data := step.input())):
             return None
-        if step.name in _HOMOGENEOUS:
+        if step.name in _HOMOGENEOUS or step.name == "DIV":
             is_kept = step.output.shape[channels.axis] == data.shape[channels.axis]
             is_across = channels.axis != -1 and step.name in _SPATIAL
             return self._take(data) if is_kept and not is_across else None
@@ -274,6 +279,19 @@ class _Tracker:
         self.edits += [_Edit(step, bias_at, written, -1)] if bias else []
         return written
 
+    def _product(self, step: Step) -> _Channels | None:
+        """With a constant matrix on the right, it is a dense layer."""
+        data, weights = step.input(0), step.input(1)
+        if not weights.is_constant or weights.rank != 2 or option(step, "adj_x"):
+            return None
+        read_axis, written_axis = (-1, -2) if option(step, "adj_y") else (-2, -1)
+        if (read := self.tracked.get(data)) and read.axis == -1:
+            self.edits.append(_Edit(step, 1, replace(read, axis=read_axis), 1))
+            self._take(data)
+        written = _Channels(-1, self._fresh(step.output.shape[-1]))
+        self.edits.append(_Edit(step, 1, replace(written, axis=written_axis), -1))
+        return written
+
     def _arithmetic(self, step: Step) -> _Channels | None:
         at = int(not step.input(0).is_constant)
         data, other = step.input(1 - at), step.input(at)
@@ -291,7 +309,7 @@ class _Tracker:
             self.edits.append(_Edit(step, at, written, -1))
             return written
         if read and other.is_constant:
-            self.edits.append(_Edit(step, at, read, -1))
+            self.edits += [_Edit(step, at, read, -1)] if other.array.any() else []
             return self._take(data)
         second = self.tracked.get(other)
         if read and second and (read.axis, len(read.numbers)) == (second.axis, len(second.numbers)):
