@@ -309,6 +309,22 @@ def test_the_gpu_ignores_the_scales_of_int16(g, driver, scale, is_right):
 
 
 @needs_gpu
+def test_a_shortcut_is_cured_under_an_open_batch(g, driver):
+    shortcut(g)
+    for tensor in (g.graph.tensors[i] for i in (*g.graph.inputs, *g.graph.outputs)):
+        tensor.shape_signature = (-1, *tensor.shape[1:])
+    content = cured(g)
+    assert ops(content) == ["STRIDED_SLICE", "CONV_2D"]
+    assert all(agreement_on_gpu(g, content))
+    batch = [g.rng.integers(-128, 128, (3, 7, 7, 8), np.int8)]
+    (before,), (after,) = (
+        litelower.load(each, ["numpy"], input_shapes=[batch[0].shape])(*batch)
+        for each in (g.build(), content)
+    )
+    np.testing.assert_array_equal(before, after, strict=True)
+
+
+@needs_gpu
 def test_restated_nodes_are_right_on_the_gpu(g, driver):
     places = g.feed([4, 2], "int32", values=[[0, 1], [4, 5], [2, 0], [3, 3]])
     g.node("GATHER_ND", [g.feed([5, 6, 3]), places], [g.output([4, 3])])

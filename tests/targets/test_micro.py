@@ -78,6 +78,20 @@ def test_what_fails_only_in_invoke(tmp_path):
     assert report.left_out == ()
 
 
+@pytest.mark.parametrize(
+    ("classes", "scale", "loads", "stage"),
+    [(500, 1e-6, True, "runs"), (520, 1e-6, False, "invoke"), (1000, 0.005, True, "invoke")],
+)
+def test_a_softmax_of_many_close_scores(tmp_path, classes, scale, loads, stage):
+    b = Builder()
+    result = b.output([1, classes], "int8", scale=1 / 256, zero_point=-128)
+    scores = b.input([1, classes], "int8", scale=scale)
+    b.node("SOFTMAX", [scores], [result], "SoftmaxOptions", beta=1.0)
+    report = predict(path := save(tmp_path, "softmax", b.build()))
+    assert outcomes("micro", [path])[0].stage == stage
+    assert (report.loads, report.is_whole) == (loads, stage == "runs")
+
+
 @pytest.mark.parametrize("length", [1, 200])
 def test_the_arena_to_declare_is_enough(tmp_path, length):
     """Planning many small tensors takes more room than they then need."""

@@ -181,6 +181,16 @@ def test_what_stops_the_gpu_before_it_counts():
     assert is_foreign(log)
 
 
+@real_gpu.needs_gpu
+def test_a_gpu_that_fails_after_it_took_the_nodes():
+    b = Builder()
+    choices = [b.input([1, 2, 5, 4]) for _ in range(2)]
+    b.node("SELECT_V2", [b.input([5, 4], "bool"), *choices], [b.output([1, 2, 5, 4])])
+    finding = only(real_gpu.ask(b.build(), whole=True).log, b.build(), "gpu-failed")
+    assert nodes(finding) == [(0, 0)]
+    assert "which cures it" in finding.fix
+
+
 def prefixed(prefix, end="\n"):
     return lambda log: "".join(prefix + line + end for line in log.splitlines()).encode()
 

@@ -42,6 +42,7 @@ class Summary:
     nodes_outside_xnnpack: int
     nodes_left_out: int  # by the target
     loads: bool  # on the target
+    warnings: int  # nodes that the target takes, and fails on or gets wrong
 
 
 @dataclass(frozen=True)
@@ -200,7 +201,7 @@ def _summarise(model: Model, target: str) -> Summary:
         stock if target == stock.target else predict_stock(model, target=target, try_convert=False)
     )
     figures = (len(model.file or b""), stock.nodes, stock.partitions, len(stock.left_out))
-    return Summary(*figures, len(aimed.left_out), aimed.loads)
+    return Summary(*figures, len(aimed.left_out), aimed.loads, len(aimed.warnings))
 
 
 def _stock_refusal(content: bytes) -> str | None:

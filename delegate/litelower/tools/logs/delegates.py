@@ -173,6 +173,7 @@ def _where_to_look(delegate: str) -> str:
 @reads(
     "gpu-failed",
     r"TfLite(?:Gpu|Metal)Delegate (?P<stage>Init|Prepare|Invoke): (?P<why>[^\n]{1,300})",
+    r"Failed to create litert::ml_drift::DelegateKernel\w{0,20}: (?P<why>[^\n]{1,300})",
 )
 def _gpu_failed(message: Message, subject: Subject | None) -> Reading | None:
     why = message["why"]
@@ -182,8 +183,8 @@ def _gpu_failed(message: Message, subject: Subject | None) -> Reading | None:
     fix = "run on the CPU, to see whether the model itself is at fault"
     if subject is None:
         return Reading(cause, fix)
-    findings = [each for each in subject.report("gpu").warnings if each.effect == "fails"]
-    places = list(map(place_of, findings))
+    warnings = subject.report("gpu").warnings
+    places = list(map(place_of, [each for each in warnings if each.effect == "fails"] or warnings))
     if named := re.match(rf"({_OPS}):", why):
         places = [p for p in places if subject.node(p).op == named[1]] or subject.all_of(named[1])
     return Reading(cause, cure(subject.findings("gpu", places), "gpu", fix), places)

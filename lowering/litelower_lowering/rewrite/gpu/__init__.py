@@ -16,12 +16,12 @@ from litelower_lowering.rewrite.inlining import inlined
 from litelower_lowering.rewrite.patterns import open_reshape
 from litelower_lowering.rewrite.sizing import ShapeInvariants
 from litelower_lowering.targets.gpu import hazards
-from litelower_lowering.targets.gpu.preparation import table_blocks
 from litelower_lowering.targets.gpu.rules import refusal
 from litelower_lowering.targets.versions import needed_version
 from litelower_models.graph import ABSENT, Node, Subgraph
 
 _MOST_FOLDED_BYTES = 2**24
+_FOR_ANY_SIZE = ("CONV_2D",)  # their forms write no size into the file
 _INDICES = {"EMBEDDING_LOOKUP": 0, "GATHER": 1, "GATHER_ND": 1}  # an index in range fits in int32
 
 
@@ -45,7 +45,7 @@ class GpuRewriter:
             return
         if step.verdict == "folded" and _is_worth_storing(editor, step, known):
             editor.fold(step)
-        elif not known.is_settled(step):
+        elif not known.is_settled(step) and step.name not in _FOR_ANY_SIZE:
             specs = open_reshape(step, known)
             if specs and all(_is_taken(editor, spec) for spec in specs):
                 editor.replace(step, specs, "rewrite", "became RESHAPE")
@@ -78,6 +78,8 @@ class GpuRewriter:
         if not all(_is_taken(editor, _versioned(spec)) for spec in inner):
             return
         self._twins |= draft.new_twins
+        for spec in () if known.is_settled(step) else draft.specs[:-1]:
+            spec.outputs[0].dynamic = "an open size"  # so that it is declared as open
         first = draft.specs[0]
         if (
             len(draft.specs) == 1
@@ -103,8 +105,8 @@ def _is_taken(editor: Editor, spec: Spec) -> bool:
         is_stored = writer is None or editor.is_stored(value) or _is_half_weights(editor, writer)
         seen.setdefault(value, value if is_stored else replace(value, source=None))
     spec = replace(spec, inputs=tuple(value and seen[value] for value in spec.inputs))
-    if spec.op == "EMBEDDING_LOOKUP" and any(table_blocks(spec)):
-        return False
+    if spec.op == "EMBEDDING_LOOKUP" and (quant := spec.input(1).quant) and quant.block:
+        return False  # it crashes before it can refuse that
     return not refusal(spec) and not hazards.CONSTRAINTS.breach(spec)
 
 

@@ -226,13 +226,15 @@ def _pointwise(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[
     """A 1x1 filter's stride becomes a slice. Dynamic-range arithmetic takes its scale from the
     whole picture, so there the slice comes last."""
     weights, bias = step.input(1), step.inputs[2]
-    if weights.shape[1:3] != (1, 1):
+    if weights.shape[1:3] != (1, 1) or step.options["stride_h"] == step.options["stride_w"] == 1:
         raise Inexact
     data, strides = operands[0], (1, step.options["stride_h"], step.options["stride_w"], 1)
 
     def strided(value: Value) -> Value:
-        spans = [range(0, size, by) for size, by in zip(value.shape, strides, strict=True)]
-        return cut(draft, value, spans)
+        shape = [-(-size // by) for size, by in zip(value.shape, strides, strict=True)]
+        inputs = (value, indices([0] * 4), indices([0] * 4), indices(strides))
+        whole = make_options("StridedSliceOptions", begin_mask=0b1111, end_mask=0b1111)
+        return draft.node("STRIDED_SLICE", inputs, shape, value, whole)
 
     is_hybrid = data.quant is None
     data = data if is_hybrid else strided(data)
@@ -247,7 +249,7 @@ def _transposed_convolution(draft: Draft, step: Step, operands: Sequence[Value])
     _, weights, data = operands[:3]
     shape, spans = list(step.output.shape), [range(size) for size in step.output.shape]
     options = _options(step, fused_activation_function=0)
-    if next(hazards.same_padding(canonical(step)), None):
+    if any(hazards.miscropped_axes(canonical(step))):
         options = _options(step, fused_activation_function=0, padding=_VALID)
         for axis, stride in ((1, step.options["stride_h"]), (2, step.options["stride_w"])):
             start = hazards.same_crop(shape[axis], weights.shape[axis], stride)

@@ -122,9 +122,13 @@ def _working_activation(node: Spec) -> Iterator[str]:
 
 
 @CONSTRAINTS.rule("TRANSPOSE_CONV", effect="wrong", fix="use the padding VALID, and crop after it")
-def same_padding(node: Spec) -> Iterator[str]:
+def _same_padding(node: Spec) -> Iterator[str]:
     """The padding SAME crops the same whether it is reckoned from the output's size, or from the
     input's as the GPU does. A 3x3 window with stride 2 over an odd size is not so."""
+    yield from (f"the GPU shifts the picture along axis {axis}" for axis in miscropped_axes(node))
+
+
+def miscropped_axes(node: Spec) -> Iterator[int]:
     data, weights, result = node.input(2), node.input(1), node.outputs[0]
     if node.option("padding") != _SAME or data.dynamic or result.dynamic:
         return
@@ -133,7 +137,7 @@ def same_padding(node: Spec) -> Iterator[str]:
             same_crop(each.shape[axis], weights.shape[axis], stride) for each in (result, data)
         )
         if right != reckoned:
-            yield f"the GPU shifts the picture by {abs(right - reckoned)} along axis {axis}"
+            yield axis
 
 
 def same_crop(size: int, window: int, stride: int) -> int:

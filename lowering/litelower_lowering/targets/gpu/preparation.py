@@ -9,7 +9,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from litelower_lowering.analysis.export import Spec
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
 from litelower_lowering.targets.base import Breach, Constraints
@@ -100,7 +99,7 @@ def _cpu_kernel(site: Site) -> Iterator[str]:
 
 
 @CONSTRAINTS.rule("EMBEDDING_LOOKUP", effect="fails", fix="quantize the table by rows")
-def table_blocks(site: Spec) -> Iterator[str]:
+def _table_blocks(site: Site) -> Iterator[str]:
     """The table is not quantized in blocks."""
     quant = site.input(1).quant
     if quant and quant.block:

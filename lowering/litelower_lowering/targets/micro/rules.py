@@ -20,6 +20,8 @@ AT_INVOKE = Constraints[Spec]()  # it loads, and `Invoke` fails
 SILENT = Constraints[Spec]()  # it runs
 
 _REQUANTIZE = "quantize the whole model to int8, with int8 inputs and outputs, or keep it float32"
+_DROP_SOFTMAX = "end the model before its SOFTMAX; such scores are usual in an untrained one"
+_MOST_EXPONENTIALS = 512
 _LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV", "BATCH_MATMUL")
 _LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 _REDUCTIONS = ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_ALL")
@@ -79,14 +81,22 @@ def _typed(spec: Spec, types: Sequence[str]) -> Iterator[str]:
 
 
 @AT_LOAD.rule(
+    kernels.ETHOS_U,
+    effect="fails",
+    fix="build Micro with the Ethos-U's driver, or use the file that was given to Vela",
+)
+def _no_npu(spec: Spec) -> Iterator[str]:
+    """The model was not compiled for an Ethos-U."""
+    yield "it was compiled by Vela, and runs only in a build of Micro for an Ethos-U"
+
+
+@AT_LOAD.rule(
     effect="fails",
     fix="replace the operator in the source model, or write a kernel and add it to the resolver",
 )
 def _kernel(spec: Spec) -> Iterator[str]:
     """Micro has a kernel for the operator, of whatever version."""
-    if spec.op == kernels.ETHOS_U:
-        yield "it was compiled by Vela, and runs only in a build of Micro for an Ethos-U"
-    elif spec.op.startswith("Flex") and spec.is_custom:
+    if spec.op.startswith("Flex") and spec.is_custom:
         yield "it is a TensorFlow (Flex) operator, and Micro runs none"
     elif not kernels.has_kernel(spec.op, spec.is_custom):
         yield f"Micro has no kernel for {'the custom operator ' * spec.is_custom}{spec.op}"
@@ -267,6 +277,29 @@ def _data_type_at_invoke(spec: Spec) -> Iterator[str]:
     """The kernel takes the data's type: see the table above. Only `Invoke` checks."""
     if types := kernels.CHECKED_AT_INVOKE[spec.op]:
         yield from _typed(spec, types)
+
+
+def _overflows_softmax(spec: Spec, steps: int) -> bool:
+    """If all of a row's other inputs lie that many steps below its largest."""
+    data = spec.input()
+    if data.type != "int8" or data.quant is None or not data.rank:
+        return False
+    share = np.exp(-abs(spec.option("beta")) * data.quant.scale * steps)
+    return bool(1 + (data.shape[-1] - 1) * share >= _MOST_EXPONENTIALS)
+
+
+@AT_INVOKE.rule("SOFTMAX", effect="fails", fix=_DROP_SOFTMAX)
+def _softmax_sum(spec: Spec) -> Iterator[str]:
+    """Some int8 input makes a row's exponentials sum to under 512 times the largest."""
+    if _overflows_softmax(spec, 255):
+        yield f"Micro aborts, as the {spec.input().shape[-1]} scores are too close to each other"
+
+
+@SILENT.rule("SOFTMAX", effect="wrong", fix=_DROP_SOFTMAX)
+def _usual_softmax_sum(spec: Spec) -> Iterator[str]:
+    """So does one whose largest value stands a quarter of the range above the others."""
+    if _overflows_softmax(spec, 64):
+        yield f"Micro aborts where no one of the {spec.input().shape[-1]} close scores stands out"
 
 
 @AT_INVOKE.rule(*_RESULTS, "QUANTIZE", effect="fails", fix="choose another type in the source")

@@ -183,7 +183,8 @@ The report adds these fields.
 `convert --target micro` declares true shapes, stores what constants compute (float16, sparse and
 per-channel weights too), inlines composites, narrows constant indices, and restates operators that
 Micro lacks or limits in those that it has. Dynamic-range layers get float32 weights, which take
-four times the flash; `convert --quantize int8` is the smaller way.
+four times the flash; `convert --quantize int8` is the smaller way. A uint8 model has no exact
+cure, as Micro's int8 filters have no zero point: quantize its float source to int8.
 
 {_type_table()}
 
