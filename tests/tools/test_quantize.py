@@ -397,6 +397,13 @@ def test_what_cannot_be_mended_is_not_written_and_its_layers_are_named(tmp_path)
     assert sorted(tmp_path.iterdir()) == [data, source]
 
 
+def test_the_report_for_a_target_counts_the_nodes_that_it_gets_wrong(tmp_path):
+    (source := tmp_path / "float.tflite").write_bytes(models.perceptron())
+    done = cli.litelower("convert", source, "-o", tmp_path / "out.tflite", "--target", "micro")
+    (row,) = (line for line in done.stdout.splitlines() if "nodes that micro gets wrong" in line)
+    assert row.split()[-2:] == ["0", "0"]
+
+
 def test_every_sample_is_checked():
     b = litelower.Builder()
     source = finish(b, then(b, "TANH", [dense(b, b.input([1, 16]), matrix(8, 16, 0), "sum")], "y"))

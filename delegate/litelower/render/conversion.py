@@ -32,6 +32,7 @@ def conversion_text(result: Conversion, name: str, *, every: bool) -> Iterator[R
                 f"{old.nodes_left_out:,}",
                 f"{new.nodes_left_out:,}",
             ),
+            (f"nodes that {result.target} gets wrong", f"{old.warnings:,}", f"{new.warnings:,}"),
             (
                 f"loads on {result.target}",
                 "yes" if old.loads else "no",

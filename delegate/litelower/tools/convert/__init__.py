@@ -16,8 +16,9 @@ from litelower.stock import predict_stock
 from litelower.tools.calibration import AnyCalibration, entry_calls, stacked
 from litelower.tools.convert.checking import check_rewrite
 from litelower.tools.convert.job import Job, needs_tensorflow
-from litelower.tools.convert.quantize import Request, quantize_model, require_floats
+from litelower.tools.convert.quantize import quantize_model, require_floats
 from litelower.tools.convert.quantize.report import Mend
+from litelower.tools.convert.quantize.request import Request
 from litelower.tools.convert.worker import translate
 from litelower.tools.extras import is_installed, require
 from litelower.tools.media.samples import Preprocessing

@@ -42,10 +42,8 @@ class SoundReader:
         self._value, self._rate, self.window_seconds = value, rate, value.size / rate
         origin = "--sample-rate" if sample_rate else "the model's metadata"
         scaling = "as 16-bit PCM" if self._is_pcm else f"-1..1 {describe_storage(value)}"
-        self.description = (
-            f"mono at {rate} Hz from {origin}, {scaling}; windows of {value.size} samples, "
-            "with their scores averaged"
-        )
+        windows = f"windows of {value.size} samples"
+        self.description = f"mono at {rate} Hz from {origin}, {scaling}; {windows}"
 
     def __call__(self, path: Path) -> Iterator[tuple[list[Array], float]]:
         """One call for each window, with the share of it that is sound. The last is padded."""
