@@ -56,6 +56,7 @@ def test_it_has_a_kernel_for_just_the_listed_operators(tmp_path):
     for op in sorted(enum_values("BuiltinOperator").keys() - {"CUSTOM"}):
         b = Builder()
         b.node(op, [b.input([1])], [b.output([1])])
+        b.custom("Stop", [], [])  # so that nothing runs: a loop without options never ends
         files[op] = save(tmp_path, op, b.build())
     found = zip(files, outcomes("micro", files.values()), strict=True)
     assert {op for op, real in found if "Didn't find op" not in real.log} == kernels.BUILTIN
