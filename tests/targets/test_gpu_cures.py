@@ -325,6 +325,18 @@ def test_a_shortcut_is_cured_under_an_open_batch(g, driver):
 
 
 @needs_gpu
+@pytest.mark.parametrize("gate", [0, 1])
+def test_a_gate_between_the_parts_of_a_split(g, driver, gate):
+    parts, opened = [g.tensor([1, 8]), g.tensor([1, 8])], g.tensor([1, 8])
+    g.node("SPLIT", [g.constant(1), g.feed([1, 16])], parts, "SplitOptions", num_splits=2)
+    g.node("LOGISTIC", [parts[gate]], [opened])
+    g.node("MUL", [opened, parts[1 - gate]], [g.output([1, 8])], "MulOptions")
+    is_whole = predict_stock(g.build(), target="gpu").is_whole
+    assert is_whole == all(agreement_on_gpu(g, g.build())) == bool(gate)
+    assert all(agreement_on_gpu(g, cured(g)))
+
+
+@needs_gpu
 def test_restated_nodes_are_right_on_the_gpu(g, driver):
     places = g.feed([4, 2], "int32", values=[[0, 1], [4, 5], [2, 0], [3, 3]])
     g.node("GATHER_ND", [g.feed([5, 6, 3]), places], [g.output([4, 3])])

@@ -31,6 +31,7 @@ class GpuRewriter:
     def __init__(self) -> None:
         self._twins: dict[Value, Value] = {}
         self._bounds: dict[Editor, IntegerBounds] = {}
+        self._gated: dict[Editor, set[int]] = {}
 
     def __call__(self, editor: Editor, step: Step, known: ShapeInvariants) -> None:
         node = step.node
@@ -41,7 +42,10 @@ class GpuRewriter:
             return
         inputs = step.inputs[: len(node.inputs)]
         stated = Spec(node.op, inputs, step.outputs, node.options, version=node.version)
-        if _is_half_weights(editor, step) or _is_taken(editor, stated):
+        if editor not in self._gated:
+            self._gated[editor] = set(hazards.gated_splits(editor.subgraph))
+        is_sound = step.index not in self._gated[editor] and _is_taken(editor, stated)
+        if is_sound or _is_half_weights(editor, step):
             return
         if step.verdict == "folded" and _is_worth_storing(editor, step, known):
             editor.fold(step)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,7 +11,8 @@ import numpy as np
 from litelower_lowering.analysis.export import Spec
 from litelower_lowering.ir.values import Value
 from litelower_lowering.targets.base import Constraints
-from litelower_lowering.targets.gpu.operators import BINARY, PADS
+from litelower_lowering.targets.gpu.operators import BINARY, PADS, RELUS, UNARY
+from litelower_models.graph import Node, Subgraph
 
 CONSTRAINTS = Constraints[Spec]()
 
@@ -18,6 +20,8 @@ _CRASHES = "the GPU delegate claims the node and then crashes"
 _WRONG = "the GPU gives wrong values"
 _DATA = {"CUMSUM": [0], "DYNAMIC_UPDATE_SLICE": [0, 1], "PRELU": [0], "SPLIT": [1], "UNPACK": [0]}
 _BROKEN_COMPOSITES = ("odml.group_norm", "odml.rms_norm", "odml.scaled_dot_product_attention")
+_SPLITS = ("SPLIT", "SPLIT_V", "UNPACK")
+_ELEMENTWISE = (*UNARY, *RELUS, *BINARY, "HARD_SWISH")
 _SAME = 0
 
 
@@ -289,3 +293,34 @@ def _quantized_broadcast(node: Spec) -> Iterator[str]:
     computed = [value for value in computed if value.quant and value.type != "int16"]
     if len({value.rank for value in computed}) > 1:
         yield f"{_WRONG} for quantized operands of different ranks"
+
+
+GATE = CONSTRAINTS.state(
+    "split-gate",
+    "No chain of elementwise nodes leads from the first output to a node that reads another "
+    "output, as in a gate. The GPU fuses such a chain into the split that it depends on.",
+    *_SPLITS,
+    effect="wrong",
+    fix="take the parts with SLICE",
+)
+
+
+def gated_splits(graph: Subgraph) -> Iterator[int]:
+    """The positions of the nodes that break `GATE`."""
+    readers: defaultdict[int, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        for index in set(node.inputs):
+            readers[index].append(node)
+    for position, node in enumerate(graph.nodes):
+        if node.op in _SPLITS and node.outputs:
+            tensor, *others = node.outputs
+            chain: list[Node] = []
+            while len(readers[tensor]) == 1 and tensor not in graph.outputs:
+                (reader,) = readers[tensor]
+                if reader.op not in _ELEMENTWISE or not reader.outputs or reader in chain:
+                    break
+                if chain and not set(others).isdisjoint(reader.inputs):
+                    yield position
+                    break
+                chain.append(reader)
+                tensor = reader.outputs[0]

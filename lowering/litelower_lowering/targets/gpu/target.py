@@ -17,6 +17,7 @@ from litelower_models.graph import Model
 EXAMPLE = "gpu"
 
 _MOST_SHOWN = 10
+_GATED = "the GPU writes none of the model's outputs where its first part gates another"
 
 _WHOLE = Constraints[Site]()
 _ONE_PARTITION = _WHOLE.state(
@@ -78,6 +79,9 @@ class Gpu(Target[GpuReport]):
             _strand_all(graphs)
         for graph in graphs:
             graph.check(hazards.CONSTRAINTS, graph.warnings)
+            for position in hazards.gated_splits(declared.model.subgraphs[graph.index]):
+                if position not in graph.left_out:
+                    graph.warnings.setdefault(position, Breach(hazards.GATE, _GATED))
         work = {(g.index, i): _work(g, i) for g in graphs for i in range(len(g.nodes))}
         total = sum(work.values()) or 1
         left_out = declared.left_out()
