@@ -7,12 +7,12 @@ beside LiteRT's `Interpreter`. It lists the ratios under 0.9 where LiteRT takes 
 """
 
 import argparse
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
 
-import litelower
 from litelower.tools.bench.timing import race
 from suite import INTERFACES, inputs_for, litert_call, our_call
 
@@ -45,9 +45,11 @@ def main():
     for place in options.places:
         for path in sorted(place.glob("*.tflite")) if place.is_dir() else [place]:
             try:
-                stock, found = ratios(path, options.seconds)
-            except (RuntimeError, ValueError, litelower.ModelError):
-                continue  # LiteRT does not run it on these inputs
+                with ProcessPoolExecutor(1) as child:  # LiteRT aborts on some files
+                    stock, found = child.submit(ratios, path, options.seconds).result()
+            except (RuntimeError, ValueError) as error:
+                print(f"{path.stem} is left out: {str(error)[:100]!r}")
+                continue
             counted += [found] * (stock > LEAST_SECONDS)
             if stock > LEAST_SECONDS and min(found.values(), default=1) < LEAST_RATIO:
                 cells = ", ".join(f"{name} {ratio:.2f}" for name, ratio in found.items())

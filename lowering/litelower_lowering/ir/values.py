@@ -12,7 +12,7 @@ import numpy as np
 from litelower_lowering.ir import limits
 from litelower_models.diagnostics import CODES, Code, Fault, brackets
 from litelower_models.format import schema, storage
-from litelower_models.format.reader import TENSOR_DECLARATION
+from litelower_models.format.tables import TENSOR_DECLARATION
 from litelower_models.graph import Array, Quantization, Shape, Tensor
 
 QUANTIZATION = Code(

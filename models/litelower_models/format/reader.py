@@ -13,7 +13,6 @@ from litelower_models.format import schema
 from litelower_models.format.bundle import MAGIC, Bundle, BundledWeights
 from litelower_models.format.external import WeightFiles, whole_file
 from litelower_models.format.flatbuffer import DamagedError
-from litelower_models.format.tables import TENSOR_DECLARATION as TENSOR_DECLARATION
 from litelower_models.format.tables import TableReader
 from litelower_models.graph import (
     Model,

@@ -150,28 +150,33 @@ TARGETS = (
     ),
     Target(
         "avx2", "x86_64", "x86-64-v3", _AVX2, 8, 16, (("int16", "llvm.x86.avx2.pmadd.wd"),),
-        measured=True, cores=("x86-64-v3", "haswell", "skylake", "znver1", "znver2", "znver3"),
+        measured=True,
+        cores=(
+            "x86-64-v3", "haswell", "broadwell", "skylake", "skylake-avx512", "x86-64-v4", "znver1",
+            "znver2", "znver3",
+        ),
     ),
     Target(
         "neon-i8mm", "aarch64", "generic", ("neon", "dotprod", "i8mm"), 4, 32, _NEON_DOTS,
         costs=_CORTEX_A76,
         cores=(
-            "cortex-a510", "cortex-a710", "cortex-a715", "cortex-a720", "cortex-x2", "cortex-x3",
-            "cortex-x4", "neoverse-v1", "neoverse-n2", "neoverse-v2", "apple-m2", "apple-m3",
+            "cortex-a510", "cortex-a520", "cortex-a710", "cortex-a715", "cortex-a720", "cortex-x2",
+            "cortex-x3", "cortex-x4", "neoverse-v1", "neoverse-n2", "neoverse-v2", "apple-m2",
+            "apple-m3", "apple-m4",
         ),
     ),
     Target(
         "neon-dot", "aarch64", "generic", ("neon", "dotprod"), 4, 32, _NEON_DOTS,
         costs=_CORTEX_A76,
         cores=(
-            "cortex-a55", "cortex-a75", "cortex-a76", "cortex-a77", "cortex-a78", "cortex-x1",
-            "neoverse-n1", "apple-m1",
+            "cortex-a55", "cortex-a75", "cortex-a76", "cortex-a77", "cortex-a78", "cortex-a78ae",
+            "cortex-a78c", "cortex-x1", "neoverse-n1", "apple-m1",
         ),
     ),
     Target(
         "neon", "aarch64", "generic", ("neon",), 4, 32, (("int8", ""), ("int16", "")),
         costs=_CORTEX_A72,
-        cores=("cortex-a35", "cortex-a53", "cortex-a57", "cortex-a72", "cortex-a73"),
+        cores=("armv8-a", "cortex-a35", "cortex-a53", "cortex-a57", "cortex-a72", "cortex-a73"),
     ),
 )  # fmt: skip
 
