@@ -6,6 +6,7 @@ import ctypes
 import math
 from collections.abc import Callable, Collection, Sequence
 from ctypes import c_void_p
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,15 @@ from litelower_lowering.runtime import Runner
 from litelower_models.diagnostics import brackets
 from litelower_models.graph import Array
 
+_Invoke = Callable[[], object]
+
 
 class NodeGroup:
     def __init__(self, context: c_api.Context, nodes: Collection[int], outputs: Sequence[int]):
         """`outputs` are the tensors that the rest of the graph reads."""
         self._context, self._nodes, self._outputs = context, sorted(nodes), outputs
         self._entry: Graph | None = None
-        self.run: Callable[[], object] = _unprepared
+        self.run: _Invoke = _unprepared
 
     def prepare(self, executor: Executor, entry: Graph, read_by_host: Collection[int]) -> None:
         """Compile the nodes as `entry` resolves them, and size their outputs in the host."""
@@ -58,15 +61,15 @@ class NodeGroup:
         ]
         self._graph = graph = Graph(entry.index, tuple(inputs), tuple(outputs), steps)
         runner = executor.runner(graph, is_entry=True)
-        # Variable tensors are copied both ways, so the host can still read, set and reset them.
-        state = [(value, executor.runtime.variable_tensor(value)) for value in variables]
-        if isinstance(runner, BufferedRunner):
-            loads = [*zip(inputs, runner.inputs, strict=True), *state]
-            stores = [*zip(outputs, runner.outputs, strict=True), *state]
-            self.run = _between(self._context, loads, runner.invoke, stores)
+        context, ports = self._context, [*inputs, *outputs]
+        if not isinstance(runner, BufferedRunner):
+            self.run = _on_host_tensors(context, runner, graph)
         else:
-            invoke = _on_host_tensors(self._context, runner, graph)
-            self.run = _between(self._context, state, invoke, state) if state else invoke
+            self.run = _in_host_memory(context, ports, partial(_bound, runner))
+        if variables:
+            # They are copied both ways, so the host can still read, set and reset them.
+            state = list(map(executor.runtime.variable_tensor, variables))
+            self.run = _in_host_memory(context, variables, partial(_with_state, self.run, state))
 
 
 def _unprepared() -> None:
@@ -83,25 +86,21 @@ def _view(context: c_api.Context, value: Value, shape: Sequence[int]) -> Array:
     return np.ndarray(shape, value.dtype, memory)
 
 
-def _between(
-    context: c_api.Context,
-    loads: Sequence[tuple[Value, Array]],
-    invoke: Callable[[], object],
-    stores: Sequence[tuple[Value, Array]],
-) -> Callable[[], None]:
-    """Copy in, run and copy out, through views that are rebuilt only when the host moves memory."""
+def _in_host_memory(
+    context: c_api.Context, values: Sequence[Value], bind: Callable[[list[Array]], _Invoke]
+) -> _Invoke:
+    """Run what `bind` makes of the values' views, and ask again only when the host moves memory."""
     tensors = c_void_p.from_address(context.address + c_api.Context.tensors.offset)
     # Pointers in the host with the addresses that they had. The first holds all the others.
     watched: list[tuple[c_void_p, Any]] = [(tensors, None)]
-    before: list[tuple[Array, Array]] = []
-    after: list[tuple[Array, Array]] = []
+    invoke: _Invoke = _unprepared
 
     def rebind() -> None:
-        before[:] = [(ours, _view(context, value, value.shape)) for value, ours in loads]
-        after[:] = [(_view(context, value, value.shape), ours) for value, ours in stores]
+        nonlocal invoke
+        invoke = bind([_view(context, value, value.shape) for value in values])
         fields = (
             ctypes.addressof(context.tensors[value.index]) + c_api.NativeTensor.data.offset
-            for value, _ in (*loads, *stores)
+            for value in values
         )
         watched[:] = [(p, p.value) for p in (tensors, *map(c_void_p.from_address, fields))]
 
@@ -110,11 +109,26 @@ def _between(
             if pointer.value != address:
                 rebind()
                 break
-        for target, source in before:
-            target[...] = source
         invoke()
-        for target, source in after:
-            target[...] = source
+
+    return run
+
+
+def _bound(runner: BufferedRunner, views: list[Array]) -> _Invoke:
+    count, is_aligned = len(runner.inputs), all(view.flags.aligned for view in views)
+    bind = runner.bound if is_aligned else partial(BufferedRunner.bound, runner)  # which copies
+    return bind(views[:count], views[count:])
+
+
+def _with_state(invoke: _Invoke, ours: Sequence[Array], views: list[Array]) -> _Invoke:
+    pairs = list(zip(ours, views, strict=True))
+
+    def run() -> None:
+        for own, view in pairs:
+            own[...] = view
+        invoke()
+        for own, view in pairs:
+            view[...] = own
 
     return run
 

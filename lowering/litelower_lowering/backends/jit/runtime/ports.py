@@ -42,6 +42,10 @@ class JitRunner(BufferedRunner):
         before = [(own[port], given[port]) for port in copied if port < count]
         after = [(given[port], own[port]) for port in copied if port >= count]
 
+        if not copied:
+            run.keeps_arrays = given  # type: ignore[attr-defined]
+            return run
+
         def invoke(keeps_alive: object = given) -> None:
             for target, source in before:
                 target[...] = source
