@@ -79,8 +79,10 @@ class BroadcastArgs(Op):
         return [Result((max(value.size for value in step.operands),), step.input().type)]
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
+        size = step.output.size
+
         def run(*shapes: Array) -> Array:
-            a, b = (np.pad(s, (step.output.size - s.size, 0), constant_values=1) for s in shapes)
+            a, b = (np.concatenate([np.ones(size - s.size, s.dtype), s]) for s in shapes)
             if ((a != b) & (a != 1) & (b != 1)).any():
                 found = " and ".join(brackets(shape[:17].tolist()) for shape in shapes)
                 raise Fault(OPERAND_VALUE, f"the shapes {found} do not broadcast")
@@ -136,7 +138,8 @@ class Range(Op):
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         def run(start: Array, _: Array, delta: Array) -> Array:
             if start.dtype.kind == "i":
-                return np.asarray(np.arange(self.count, dtype=start.dtype) * delta + start)
+                values = np.arange(self.count, dtype=start.dtype)
+                return np.add(values if delta == 1 else values * delta, start, out=values)
             increments = np.full(self.count, delta)
             increments[0] = start
             return increments.cumsum(dtype=start.dtype)  # rounds at each step, as LiteRT does

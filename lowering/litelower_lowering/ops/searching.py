@@ -126,7 +126,16 @@ class Where(Op):
         return [Result(None, "int64")]
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
-        return lambda condition: np.argwhere(condition).astype(np.int64)
+        def run(condition: Array) -> Array:
+            places = np.flatnonzero(condition)  # several times as quick as argwhere
+            found = np.empty((places.size, condition.ndim), np.int64)
+            for axis in reversed(range(condition.ndim if places.size else 0)):
+                outer = places // condition.shape[axis]
+                np.subtract(places, outer * condition.shape[axis], out=found[:, axis])
+                places = outer
+            return found
+
+        return run
 
 
 @operator("UNIQUE", Operand("input", _ORDERED, rank=1), outputs=2, options="UniqueOptions")
@@ -145,11 +154,25 @@ class Unique(Op):
 
     def kernel(self, step: Step, runtime: Runtime) -> Kernel:
         def run(data: Array) -> Sequence[Array]:
-            _, firsts, inverse = np.unique(data, return_index=True, return_inverse=True)
-            order = firsts.argsort()
-            return data[firsts[order]], order.argsort()[inverse].astype(self.type)
+            codes, count = _coded(data)
+            firsts = np.full(count, data.size)
+            np.minimum.at(firsts, codes, np.arange(data.size))
+            firsts = np.sort(firsts[firsts < data.size])
+            numbers = np.empty(count, self.type)
+            numbers[codes[firsts]] = np.arange(firsts.size)
+            return data[firsts], numbers[codes]
 
         return run
+
+
+def _coded(data: Array) -> tuple[Array, int]:
+    """A small number for each value, and a bound on those. Close integers need no sorting."""
+    if data.dtype.kind in "iu" and data.size:
+        low = int(data.min())
+        if (count := int(data.max()) - low + 1) <= 4 * data.size:
+            return np.subtract(data, low, dtype=np.int64), count
+    distinct, codes = np.unique(data, return_inverse=True)
+    return codes, distinct.size
 
 
 @operator(

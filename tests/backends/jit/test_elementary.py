@@ -30,6 +30,7 @@ def arguments():
     [
         ("EXP", np.exp, 2),
         ("LOG", np.log, 2),
+        ("RSQRT", lambda x: 1 / np.sqrt(x), 2),
         ("SIN", np.sin, 3),
         ("COS", np.cos, 3),
         ("TANH", np.tanh, 3),

@@ -16,6 +16,7 @@ _EXPONENT_BIAS, _MANTISSA_BITS = 127, 23
 _LN2_HIGH = 0.693145751953125  # short enough for its products with exponents to be exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _LOWEST_NORMAL_POWER = -87.3
+_ROOT_SEED = 0x5F375A86  # less half of a float's bits, it is within 4% of the inverse root
 
 # (exp(r) - 1) / r and (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2
 _EXP = (0.999999702, 0.499991506, 0.166676357, 0.0418979302, 0.00829031412)
@@ -116,6 +117,18 @@ def _log_of_normal(x: Vec, doublings: int = 0) -> Vec:
     f = (bits - exponent.binary("shl", _MANTISSA_BITS)).bits_as("float") - 1
     n = (exponent - doublings).cast("sitofp", "float")
     return n.fma(_LN2_HIGH, n.fma(_LN2_LOW, (f * f).fma(_polynomial(f, _LOG1P), f)))
+
+
+def inverse_root(x: Vec) -> Vec:
+    """By Newton's method, as a root and a division would wait for the same unit."""
+    bits, half = x.bits_as("i32"), x * 0.5
+    estimate = (bits.like(_ROOT_SEED) - bits.binary("lshr", 1)).bits_as("float")
+    for _ in range(3):
+        estimate = estimate.fma((half * estimate).fma(-estimate, 0.5), estimate)
+    is_unusual = (bits - (2 << _MANTISSA_BITS)).compare("uge", 253 << _MANTISSA_BITS)
+    with x.code.when(is_unusual.any(), [estimate]) as chosen:
+        chosen[0] = is_unusual.select(x.like(1) / x.intrinsic("sqrt"), estimate)
+    return chosen[0]
 
 
 def sine(x: Vec, *, is_cosine: bool = False) -> Vec:

@@ -37,6 +37,7 @@ _OPERATIONS: dict[str, Callable[..., Vec]] = {
     "exp": elementary.exp,
     "log": elementary.log,
     "logistic_divisor": elementary.logistic_divisor,
+    "inverse_root": elementary.inverse_root,
     "tanh": elementary.tanh,
     "normal_cdf": elementary.normal_cdf,
     "sin": elementary.sine,

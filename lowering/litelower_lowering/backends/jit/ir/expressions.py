@@ -20,6 +20,7 @@ _SLOW = {
         "tanh",
         "normal_cdf",
         "sqrt",
+        "inverse_root",
         "sin",
         "cos",
         "tabled",

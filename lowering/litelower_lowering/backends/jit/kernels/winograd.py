@@ -77,9 +77,10 @@ _MOST_LARGE_WEIGHTS = 2**15  # for each tap; they grow fourfold, and the error w
 # A large tile's sum of squares, over that of the weakest pixel that one of its windows relies on.
 _MOST_UNEVEN = 2048
 # Operations that turn an error at zero, or at a tie, into a large one.
-_MAGNIFYING = frozenset(
-    {"sqrt", "log", "pow", "floor", "ceil", "rint", "slt", "sle", "sgt", "sge", "eq", "ne", "cast"}
-)
+_MAGNIFYING = frozenset({
+    "sqrt", "inverse_root", "log", "pow", "floor", "ceil", "rint", "cast",
+    "slt", "sle", "sgt", "sge", "eq", "ne",
+})  # fmt: skip
 _SKEW = 16  # elements between tiles, which keeps them from sharing cache sets
 
 

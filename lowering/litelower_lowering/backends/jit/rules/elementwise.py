@@ -79,7 +79,7 @@ _UNARY: dict[str, Callable[[Expr, Any], Expr]] = {
     "LOGICAL_NOT": lambda x, _: x.apply("xor", True),
     "LOGISTIC": lambda x, _: logistic(x),
     "ROUND": _plain("rint"),
-    "RSQRT": lambda x, _: constant(1) / x.apply("sqrt"),
+    "RSQRT": _plain("inverse_root"),
     "SIGN": lambda x, _: _sign(x),
     "SQUARE": lambda x, _: x * x,
 }
