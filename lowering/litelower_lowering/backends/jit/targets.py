@@ -54,7 +54,7 @@ class Costs:
     byte_step_gains: tuple[float, float] = (1.19, 1.42)
     sparse_products: float = 2  # of a dense layer that one of a sparse layer costs as much as
     transposed_products: float = 12  # and that transposing a vector does
-    least_thread_cycles: float = 6000  # of work, for handing it to a thread to pay
+    hand_off_cycles: float = 375  # for each thread that shares a kernel, fitted on Zen 4
 
 
 @dataclass(frozen=True)

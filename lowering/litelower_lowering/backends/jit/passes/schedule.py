@@ -6,6 +6,7 @@ however it is scheduled. An entry is a function, the distance to the next entry,
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import pairwise
 
@@ -125,9 +126,9 @@ class Schedule:
         if self._threads == 1:
             return 1
         cycles = sum(kernel.cycles(self._target) for kernel in kernels)
-        return max(
-            min(self._threads, parts, int(cycles // self._target.costs.least_thread_cycles)), 1
-        )
+        # Each thread shortens the work by less than the last, and costs as much.
+        best = math.isqrt(int(cycles / self._target.costs.hand_off_cycles))
+        return max(min(self._threads, parts, best), 1)
 
     def _phase(
         self, kernels: Sequence[JitKernel], tasks: Sequence[Iterable[Launch | Carry]]
