@@ -163,13 +163,15 @@ def test_outputs_keep_their_sizes_from_a_resize_until_the_allocation():
             interpreter.allocate_tensors()
 
 
-def two_open_signatures(is_stateful):
+def two_open_signatures(is_stateful, is_dynamic=False):
     b = litelower.Builder()
     x, y = b.input([-1, 3], name="x"), b.output([-1, 3], name="y")
     if is_stateful:
         b.node("ADD", [x, b.tensor([3], variable=True)], [y], "AddOptions")
     else:
         b.node("ABS", [x], [y])
+    if is_dynamic:
+        b.node("WHERE", [x], [b.output([-1, 2], "int64", name="places")])
     b.signature("first")
     other = b.subgraph()
     other.node("NEG", [other.input([-1, -1], name="x")], [other.output([-1, -1], name="y")])
@@ -330,3 +332,15 @@ def test_programs_need_only_another_import(program, model, sample, tmp_path):
     assert printed[0].any()
     # The detector is quantized, so its scores and boxes may move by a few steps.
     np.testing.assert_allclose(*printed, rtol=1e-3, atol=0.05 if program == "detect" else 1e-4)
+
+
+def test_resizing_one_signature_leaves_a_dynamic_output_of_another():
+    def observed(interpreter):
+        x = np.float32([[1, 0, 2]])
+        interpreter.allocate_tensors()
+        interpreter.set_tensor(0, x)
+        interpreter.invoke()
+        interpreter.get_signature_runner("second")(x=x.repeat(2, 0))
+        return [interpreter.get_tensor(interpreter.get_output_details()[1]["index"])]
+
+    assert_same(*map(observed, both(two_open_signatures(True, is_dynamic=True))))

@@ -93,6 +93,15 @@ class Allocation:
             self._outputs[index] = blank(value)
         return self._outputs.get(index)
 
+    def adopt(self, index: int, earlier: Array | None) -> None:
+        """Give an output the value that it had in another allocation, if its shape allows."""
+        if earlier is None or (own := self.array(index)) is None:
+            return
+        if own.shape == earlier.shape:
+            own[...] = earlier
+        elif self.may_move(index):
+            self._outputs[index] = earlier
+
     def may_move(self, index: int) -> bool:
         """Whether a call can give the tensor another shape, and so other memory."""
         return index in self._outputs and bool(self.graph.values[index].dynamic)

@@ -71,9 +71,7 @@ class TensorTable:
             allocation.settle()
         if displaced := self._displaced.pop(subgraph, None):
             for index in _computed_outputs(displaced):
-                source, target = displaced.array(index), allocation.array(index)
-                if source is not None and target is not None and source.shape == target.shape:
-                    target[...] = source
+                allocation.adopt(index, displaced.array(index))
         for index, earlier in self._stale_inputs.pop(subgraph, {}).items():
             if earlier.shape == allocation.inputs[index].shape:
                 allocation.inputs[index][...] = earlier
