@@ -123,7 +123,7 @@ def test_a_package_that_looks_for_all_of_tensorflow_does_not_find_it():
         "import importlib.util, sys\n"
         "print(importlib.util.find_spec('tensorflow'), 'tensorflow' in sys.modules)"
     )
-    script = "import tensorflow as tf\ntf.lite.Interpreter\nimport probe\n"
+    script = "import tensorflow as tf\ntf.get_logger().setLevel(40)\ntf.lite\nimport probe\n"
     script += "try:\n    tf.keras\nexcept AttributeError as error:\n    print(error)"
     absent, trace, error = python(WITHOUT_TENSORFLOW + script)
     assert (absent, trace) == ("no tensorflow", "None False")

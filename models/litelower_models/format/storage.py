@@ -114,11 +114,11 @@ def _unpacked(data: Array, bits: int, dtype: np.dtype[Any]) -> Array:
     for start in range(0, data.size, _UNPACKED_AT_ONCE):
         part = slice(start, start + _UNPACKED_AT_ONCE)
         given, made = data[part].astype(words.dtype), words[part]
-        np.left_shift(given & (2**bits - 1), 8 - bits, out=made)
+        np.left_shift(given, 8 - bits, out=made)
         for field in range(1, fields):
-            made |= (given & (2**bits - 1) << field * bits) << (field + 1) * (8 - bits)
+            made |= given << (field + 1) * (8 - bits)
         values = made.view(dtype)
-        values >>= 8 - bits  # which extends the sign
+        values >>= 8 - bits  # which extends the sign, and drops the other fields
     return words.view(dtype)
 
 

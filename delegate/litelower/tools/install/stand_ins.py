@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import builtins
 import linecache
+import logging
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import import_module, util
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
@@ -83,6 +84,8 @@ def _stand_in(name: str) -> ModuleType:
     vars(module).update(__all__=[*_CONTENTS[name], *inner])
     if name in _VERSIONS:
         vars(module).update(__version__=_VERSIONS[name])
+    if name in _TENSORFLOWS:  # programs that use only `tf.lite` still quieten TensorFlow
+        vars(module).update(get_logger=partial(logging.getLogger, "tensorflow"))
     return module
 
 
