@@ -135,6 +135,16 @@ def test_any_shape_layout_and_mask_on_any_target(seed):
     oracle.assert_matches(actual, head.expected(inputs))
 
 
+@pytest.mark.parametrize("turned", [(False, False), (False, True), (True, False), (True, True)])
+@pytest.mark.parametrize(("name", "rows"), [("avx512-vnni", 7), ("avx2", 4), ("neon", 3)])
+def test_a_few_queries_over_a_long_cache(name, rows, turned):
+    head = Head(rows, 2100, 32, 48, turned=turned, mask="added")
+    inputs = head.inputs(causal(rows, 2100, 2045, 1500), -1e30)
+    with jit.on_target(name), jit.guard_pages("end"):
+        (actual,) = litelower.load(head.b.build(), ["jit"])(*inputs)
+    oracle.assert_matches(actual, head.expected(inputs))
+
+
 @pytest.mark.parametrize("mask", ["added", "selected"])
 @pytest.mark.parametrize("rows", [1, 20])
 def test_hidden_blocks_are_never_read(rows, mask):
