@@ -16,11 +16,16 @@ from pathlib import Path
 from litelower.cli import COMMANDS
 from litelower_models.sample import digit_model
 
-WITHOUT_MODEL = ["--help", "demo", "ops", "explain reshape-target"]
+WITHOUT_MODEL = ["--help", "demo", "ops", "explain reshape-target", "exec -m this"]
+NEED_MORE = {"evaluate", "generate"}  # labelled data, and a language model, which `llm.py` times
 WITH_MODEL = [
     "inspect MODEL",
     "inspect MODEL --stock",
     "inspect MODEL --format html",
+    "inspect MODEL --target gpu",
+    "inspect MODEL --target micro",
+    "log device.log --model MODEL",
+    "compile MODEL -o net.o",
     "run MODEL",
     "run MODEL --backends jit,xnnpack,numpy",
     "compare MODEL",
@@ -37,7 +42,7 @@ def seconds(arguments, folder):
     start = time.perf_counter()
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     elapsed = time.perf_counter() - start
-    if done.returncode:
+    if done.returncode > 1 or "Traceback" in done.stderr:  # 1 is a verdict
         sys.exit(f"`litelower {' '.join(arguments)}` failed:\n{done.stdout}{done.stderr}")
     return elapsed
 
@@ -47,6 +52,7 @@ def cold_and_warm(line, model, rounds):
     pairs = []
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "device.log").write_text("ERROR: Node number 1 failed to prepare.")
             pairs.append((seconds(arguments, folder), seconds(arguments, folder)))
     return [f"{statistics.median(times):.2f}" for times in zip(*pairs, strict=True)]
 
@@ -61,7 +67,11 @@ def main():
     large = settings.large or max(candidates, key=os.path.getsize, default=None)
     if large is None:
         parser.error("name a large model, or set LITELOWER_CORPUS")
-    if untimed := set(COMMANDS) - {line.split()[0] for line in WITHOUT_MODEL + WITH_MODEL}:
+    if (
+        untimed := set(COMMANDS)
+        - NEED_MORE
+        - {line.split()[0] for line in WITHOUT_MODEL + WITH_MODEL}
+    ):
         sys.exit(f"add a line for {', '.join(untimed)} to this script")
 
     print(f"Seconds. Tiny is the demo's model; large is {large.name}.\n")
