@@ -139,7 +139,8 @@ class Range(Op):
         def run(start: Array, _: Array, delta: Array) -> Array:
             if start.dtype.kind == "i":
                 values = np.arange(self.count, dtype=start.dtype)
-                return np.add(values if delta == 1 else values * delta, start, out=values)
+                np.add(values if delta == 1 else values * delta, start, out=values)
+                return values
             increments = np.full(self.count, delta)
             increments[0] = start
             return increments.cumsum(dtype=start.dtype)  # rounds at each step, as LiteRT does

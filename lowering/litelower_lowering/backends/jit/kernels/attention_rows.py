@@ -62,15 +62,15 @@ class _RowWriter:
         kernel, code, state, lanes = self._kernel, self._code, self._state, self._frame.target.lanes
         (blocks, rest), step = divmod(kernel.length, BLOCK), math.gcd(self._width, lanes)
         with kernel.attempts(self._frame) as attempt:
-            with code.loop(0, len(self._rows)) as row:
-                starts = (code.constant(n, "float") for n in (LOWEST_PEAK, 0, -math.inf))
-                state.put_row(row.index, list(starts))
+            starts = [code.constant(n, "float") for n in (LOWEST_PEAK, 0, -math.inf)]
+            for row in self._rows:
+                state.put_row(row, starts)
                 with code.loop(0, self._width, step) as column:
-                    self._sums.put(row.index, column.index, code.constant(0, "float", step))
+                    self._sums.put(row, column.index, code.constant(0, "float", step))
             if blocks:
                 with code.loop(0, blocks, _SPAN_BLOCKS) as span:
-                    ends = span.index, (span.index + _SPAN_BLOCKS).at_most(blocks)
-                    first, stop = self._seen(*(end.value(code) for end in ends), level=attempt[0])
+                    end = (span.index + _SPAN_BLOCKS).at_most(blocks).value(code)
+                    first, stop = self._seen(span.index.value(code), end, attempt[0])
                     with code.when_before(first, stop):
                         self._attend(Index(first * BLOCK), (stop - first) * BLOCK, BLOCK)
             if rest:
