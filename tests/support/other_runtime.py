@@ -66,7 +66,7 @@ def try_micro(runtime, path, arena):
 
 
 def try_tflite(runtime, path, _):
-    # A kernel that misreads int4 weights reads past the file. What lies there is a matter of
+    # A kernel that misreads sparse weights reads past the file. What lies there is a matter of
     # chance, so the mapping gets a tail that is sure to fault.
     content = Path(path).read_bytes()
     with tempfile.NamedTemporaryFile() as copy:

@@ -1,11 +1,13 @@
 """The `tflite-2.N` targets, against the real tflite-runtime 2.14."""
 
 import signal
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from litelower import Builder, convert
+from litelower import Builder, convert, random_inputs
 from litelower.stock import predict_stock
 from litelower_lowering.targets.tflite.releases import newest_version
 from litelower_models.format.schema import enum_values
@@ -21,15 +23,25 @@ def predict(model, release="2.14"):
     return predict_stock(model, target=f"tflite-{release}", try_convert=False)
 
 
+def is_right(path):
+    inputs = random_inputs(path)
+    (expected,) = run_litert(path, [inputs], "xnnpack")
+    with tempfile.TemporaryDirectory() as folder:
+        file = save(Path(folder), "copy", path.read_bytes(), inputs, expected)
+        return outcomes("tflite", [file])[0].stage == "runs"
+
+
 def agrees(real):
     report = predict(real.file)
     if real.status == -signal.SIGBUS:  # it read past the file, and so may also run and be wrong
         return not report.loads or bool(report.warnings)
+    if real.loads and any("in blocks" in each.reason for each in report.left_out):
+        return not is_right(Path(real.file))  # it reads past a block of the heap, and may survive
     return report.loads == real.loads
 
 
 def disagreements(files):
-    return [(real.file, real.log[-300:]) for real in outcomes("tflite", files) if not agrees(real)]
+    return [real for real in outcomes("tflite", files) if not agrees(real)]
 
 
 def dense(version, scales):

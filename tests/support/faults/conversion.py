@@ -57,4 +57,4 @@ def layer_without_an_integer_form(b):
         mock.patch("litelower.tools.convert.require"),
         mock.patch("litelower.tools.convert.quantize.precisions.supports", return_value=False),
     ):
-        litelower.convert(b.build(), quantize="int8", calibration=np.ones((2, 4)), target="micro")
+        litelower.convert(b.build(), quantize="int8", calibration=np.eye(2, 4), target="micro")
