@@ -25,14 +25,16 @@ def check(op, backend, case, expected):
             for arrays in zip(*call, strict=True):
                 oracle.assert_dynamic_range(*arrays)
         return True
+    tolerance = case.tolerance
     if case.wide_model and backend != "xnnpack":
         calls = [[array.astype(np.float32) for array in call] for call in case.calls]
         wide = oracle.run_litert(case.wide_model, calls)
         expected = [[array.astype(np.float16) for array in call] for call in wide]
+        tolerance = oracle.FLOAT_TOLERANCE  # which leaves one rounding
     tensors = read_model(case.model).subgraphs[0].tensors
     for call in zip(results, expected, strict=True):
         for output, actual, wanted in zip(report.outputs, *call, strict=True):
             # Indices and other plain integers are exact on every back end.
             steps = int(backend != "numpy" and tensors[output.index].quantization is not None)
-            oracle.assert_matches(actual, wanted, steps=steps, tolerance=case.tolerance)
+            oracle.assert_matches(actual, wanted, steps=steps, tolerance=tolerance)
     return True

@@ -36,8 +36,8 @@ class Case:
     expected: Callable | None = None
     # For dynamic-range nodes: the same model on dequantized weights, in float arithmetic.
     float_model: bytes | None = None
-    # For a function that XNNPACK approximates in float16: the same node in float32. Its rounded
-    # results are the oracle of the other back ends.
+    # For a node that XNNPACK computes in float16: the same node in float32. Its rounded results
+    # are the oracle of the other back ends.
     wide_model: bytes | None = None
     tolerance: float = FLOAT_TOLERANCE
     note: str = ""  # shown when the case fails

@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
+import flatbuffers
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
 from support.generators import Sketch, generator, pick, random_quant, random_shape
 from support.generators.elementwise import operand
@@ -16,19 +18,31 @@ def half_case(g):
     return g.case(oracle="xnnpack", tolerance=TOLERANCE, note=HALF)
 
 
+def widened_case(g):
+    """XNNPACK approximates functions in float16, and on a Cortex-A76 it sums in float16 too."""
+    case = half_case(g)
+    model = schema.ModelT.InitFromPackedBuf(case.model)
+    for tensor in model.subgraphs[0].tensors:
+        if tensor.type == schema.TensorType.FLOAT16:
+            tensor.type, stored = schema.TensorType.FLOAT32, model.buffers[tensor.buffer]
+            if stored.data is not None:
+                stored.data = stored.data.view(HALF).astype(np.float32).view(np.uint8)
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return replace(case, wide_model=bytes(builder.Output()))
+
+
 @generator(
     *("ABS", "CEIL", "ELU", "EXP", "GELU", "HARD_SWISH", "LEAKY_RELU", "LOG", "RELU", "RELU6"),
     *("RELU_N1_TO_1", "RSQRT", "SQRT", "SQUARE"),
 )
 def half_unary(op, rng):
-    g, wide, shape = Sketch(rng), Sketch(rng), random_shape(rng, range(1, 5))
+    g, shape = Sketch(rng), random_shape(rng, range(1, 5))
     values = rng.uniform(0.01 if op in ("LOG", "RSQRT", "SQRT") else -7, 7, shape)
     options = {"LEAKY_RELU": ("LeakyReluOptions",), "GELU": ("GeluOptions",)}.get(op, ())
     fields = {"alpha": 0.25} if op == "LEAKY_RELU" else {}
-    for each, type in ((g, HALF), (wide, "float32")):
-        x, y = each.feed(shape, type, values=values), each.output(shape, type)
-        each.node(op, [x], [y], *options, **fields)
-    return replace(half_case(g), wide_model=wide.build())
+    g.node(op, [g.feed(shape, HALF, values=values)], [g.output(shape, HALF)], *options, **fields)
+    return widened_case(g)
 
 
 @generator("SUB", "DIV", "SQUARED_DIFFERENCE", "PRELU")
@@ -40,7 +54,7 @@ def half_binary(op, rng):
     inputs = [g.feed(shape, HALF), second]
     options = [f"{op.title()}Options"] * (op in ("SUB", "DIV"))
     g.node(op, inputs, [g.output(shape, HALF)], *options)
-    return half_case(g)
+    return widened_case(g)
 
 
 @generator("SUM", "MEAN", "REDUCE_MAX", "REDUCE_MIN")
@@ -49,7 +63,7 @@ def half_reduction(op, rng):
     axis = int(rng.integers(len(shape)))
     inputs = [g.feed(shape, HALF, values=rng.normal(1, 1, shape)), g.constant([axis])]
     g.node(op, inputs, [g.output(shape[:axis] + shape[axis + 1 :], HALF)], "ReducerOptions")
-    return half_case(g)
+    return widened_case(g)
 
 
 @generator("FULLY_CONNECTED", "BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D")
@@ -73,7 +87,7 @@ def half_layer(op, rng):
     else:
         inputs += [g.weights(weights, HALF), g.weights([units], HALF)]
     g.node(op, inputs, [g.output(result, HALF)], f"{options}Options", **fields)
-    return half_case(g)
+    return widened_case(g)
 
 
 @generator("QUANTIZE", "DEQUANTIZE")
