@@ -311,7 +311,7 @@ class SignatureRunner:
             raise InterpreterError(error.diagnostics) from None
         readers = allocation.readers
         return {
-            name: readers[index]() if readers else interpreter.get_tensor(index, subgraph)
+            name: readers[index]() if index in readers else interpreter.get_tensor(index, subgraph)
             for name, index in self._outputs.items()
         }
 

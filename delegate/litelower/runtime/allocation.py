@@ -13,6 +13,7 @@ from litelower.runtime.binding import DirectCall, is_worth_binding
 from litelower.runtime.executor import Executor
 from litelower.runtime.joining import blank
 from litelower_lowering.execution.programs import BufferedRunner
+from litelower_lowering.ir.values import Value
 from litelower_lowering.runtime import Runner
 from litelower_models.graph import Array, Shape
 
@@ -27,7 +28,7 @@ class Allocation:
         input_indices = [value.index for value in graph.inputs]
         output_indices = [value.index for value in graph.outputs]
         self.invoke: Callable[[], object]
-        # What `get_tensor` calls, for the outputs that stay in one place.
+        # What `get_tensor` calls, for the outputs that the graph computes.
         self.readers: dict[int, Callable[[], Any]] = {}
         self._direct: DirectCall | None = None
         self._elsewhere: tuple[list[Array], list[Array]] | None = None
@@ -46,6 +47,11 @@ class Allocation:
                 for value in graph.inputs
             }
             self._outputs = {}
+            self.readers = {
+                value.index: partial(_latest, self._outputs, value)
+                for value in graph.outputs
+                if not (value.is_variable or value.is_constant or value.index in self.inputs)
+            }
             self.invoke = partial(_run, runner, self.inputs, output_indices, self._outputs)
 
     @property
@@ -150,6 +156,10 @@ def _any_held(roots: list[Array], holders: int) -> bool:
 def reader(array: Array) -> Callable[[], Any]:
     """A function that copies the array out as LiteRT does, which gives a number for rank 0."""
     return array.copy if array.ndim or array.dtype.hasobject else partial(array.__getitem__, ())
+
+
+def _latest(outputs: dict[int, Array], value: Value) -> Any:
+    return reader(outputs[value.index] if value.index in outputs else blank(value))()
 
 
 def _run(

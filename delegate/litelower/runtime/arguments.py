@@ -22,10 +22,13 @@ def conform(given: ArrayLike, value: Value, subject: str, how_to_resize: str) ->
         got = found if isinstance(found, str) else f"{found.dtype.name} {brackets(found.shape)}"
         return ValueError(f"{expects}, but got {got}{advice}")
 
+    is_bytes = isinstance(given, np.ndarray) and given.dtype.kind == "S"
+    if is_bytes and value.type == "string" and np.shape(given) == value.shape != ():
+        return np.asarray(given, object, order="C")
     try:
         array = np.asarray(given, object if value.type == "string" else None)
-        if isinstance(given, np.ndarray) and given.dtype.kind == "S" and not given.ndim:
-            array = np.asarray(given.tobytes(), object)  # as in LiteRT, its trailing zeros count
+        if is_bytes and not array.ndim:  # as in LiteRT, its trailing zeros count
+            array = np.asarray(np.asarray(given).tobytes(), object)
     except (TypeError, ValueError) as error:
         raise refusal(f"{type(given).__name__}: {error}") from None
     if value.type == "string":

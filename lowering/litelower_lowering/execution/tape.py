@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from litelower_lowering.ir.values import Value
@@ -34,12 +35,14 @@ def record(
         for task in tasks
     ]
     results = [slot(value) for value in outputs]
+    pick_results = _picker(results)
     last_use = {used: turn for turn, (read, written) in enumerate(wired) for used in read + written}
     released: list[list[int]] = [[] for _ in tasks]
     for used in last_use.keys() - set(results):
         released[last_use[used]].append(used)
     program = [
-        (task.run, *wires, dead) for task, wires, dead in zip(tasks, wired, released, strict=True)
+        (task.run, _picker(read), written, dead)
+        for task, (read, written), dead in zip(tasks, wired, released, strict=True)
     ]
     presets = initial[len(inputs) :]
     # An input that is also a variable tensor sets that state, which nodes then update in place.
@@ -50,14 +53,21 @@ def record(
         for target, state in settable:
             state[...] = live[target]
             live[target] = state
-        for runner, read, written, dead in program:
-            for target, array in zip(written, runner(*[live[i] for i in read]), strict=True):
+        for runner, pick, written, dead in program:
+            for target, array in zip(written, runner(*pick(live)), strict=True):
                 live[target] = array
             for target in dead:
                 live[target] = None
-        return [live[i] for i in results]
+        return pick_results(live)
 
     return run
+
+
+def _picker(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Array]]:
+    """`itemgetter` gives a lone item bare, and takes no empty list."""
+    if len(slots) > 1:
+        return itemgetter(*slots)
+    return itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
 
 
 def _preset(value: Value, runtime: Runtime) -> Array:
