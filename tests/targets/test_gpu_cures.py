@@ -105,6 +105,33 @@ def test_generated_nodes_keep_their_outputs(op):
     assert restated
 
 
+def token_positions(g, length, type):
+    """As RoBERTa numbers them: a running count of the tokens that are not padding."""
+    shape = [1, length]
+    tokens = g.feed(shape, "int32", values=g.rng.integers(0, 4, shape))
+    is_token, ones, counts = g.tensor(shape, "bool"), g.tensor(shape, type), g.tensor(shape, type)
+    g.node("NOT_EQUAL", [tokens, g.constant(1, "int32")], [is_token])
+    g.node("CAST", [is_token], [ones])
+    g.node("CUMSUM", [ones, g.constant(1, "int32")], [counts], "CumsumOptions")
+    g.node("CAST", [counts], [g.output(shape, "float32")])
+
+
+@needs_gpu
+@pytest.mark.parametrize("type", ["int32", "int64"])
+def test_a_running_count_goes_to_the_gpu(g, driver, type):
+    token_positions(g, 48, type)
+    assert real_gpu.ask(g.build()).on_cpu
+    content = cured(g)
+    assert real_gpu.ask(content).on_cpu == 0
+    (counts,) = run_on_gpu(content, [g.arrays])[0]
+    np.testing.assert_array_equal(counts, np.cumsum(g.arrays[0] != 1, 1))
+
+
+def test_a_running_count_that_float16_cannot_hold_stays_on_the_cpu(g):
+    token_positions(g, 2049, "int32")
+    assert ops(cured(g)) == ops(g.build())
+
+
 def test_a_chain_of_high_rank_tensors_goes_whole(g):
     split, moved, picked = (
         g.tensor([2, 3, 4, 5, 6]),

@@ -142,7 +142,8 @@ class Value:
             found = "in blocks" if self.quant.block else f"along axis {self.quant.axis}"
             wanted = "per tensor" + ("" if axis is None else f" or along axis {axis}")
             message = f"{self} is quantized {found}, but must be quantized {wanted}"
-            raise Fault(QUANTIZATION, message, tensor=self.index)
+            fix = f"quantize tensor {self.index} {wanted}, or leave this node in float"
+            raise Fault(QUANTIZATION, message, tensor=self.index, fix=fix)
         return self.quant
 
 

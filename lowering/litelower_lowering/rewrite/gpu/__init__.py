@@ -64,13 +64,15 @@ class GpuRewriter:
         wide = [value for value in (*step.operands, *step.outputs) if value.type == "int64"]
         if step.name in _INDICES and step.input(_INDICES[step.name]) in wide:
             wide.remove(step.input(_INDICES[step.name]))
-        if wide and editor not in self._bounds:
-            self._bounds[editor] = IntegerBounds(editor.graph, known.is_fixed)
-        if step.name != "FULLY_CONNECTED" and not all(
-            self._bounds[editor].fits_int32(v) for v in wide
-        ):
+
+        def bounds() -> IntegerBounds:
+            if editor not in self._bounds:
+                self._bounds[editor] = IntegerBounds(editor.graph, known.is_fixed)
+            return self._bounds[editor]
+
+        if step.name != "FULLY_CONNECTED" and not all(bounds().fits_int32(v) for v in wide):
             return
-        draft = Draft(editor, self._twins)
+        draft = Draft(editor, self._twins, lambda value: bounds().of(value))
         try:
             operands = [draft.declared(draft.narrow(v), v.shape) for v in step.operands]
             results = FORMS[step.name](draft, step, operands)

@@ -24,6 +24,7 @@ from litelower_models.graph import Options, Shape
 # By the number of a fused activation: its own operator, and the limits that it clamps to.
 _CLAMPS = {1: ("RELU", 0, None), 2: ("RELU_N1_TO_1", -1, 1), 3: ("RELU6", 0, 6)}
 _VALID = 1
+_LARGEST_EXACT_HALF = 2048  # of the integers; a phone's GPU computes in float16 by default
 
 
 def _options(step: Step, **changed: object) -> Options | None:
@@ -159,7 +160,14 @@ def _cumulative_sum(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequ
     data = draft.view(
         operands[0], around(operands[0].shape, step.input(1).ints()[0] % operands[0].rank)
     )
-    return [draft.node("CUMSUM", (data, indices(2)), data.shape, data, _options(step))]
+    if data.dtype.kind == "f":
+        return [draft.node("CUMSUM", (data, indices(2)), data.shape, data, _options(step))]
+    # Counts, as of the tokens before each position, are summed as floats.
+    if max(map(abs, draft.bounds(step.output))) > _LARGEST_EXACT_HALF:
+        raise Inexact
+    floats = draft.node("CAST", [data], data.shape, new_value((), "float32"))
+    sums = draft.node("CUMSUM", (floats, indices(2)), data.shape, floats, _options(step))
+    return [draft.node("CAST", [sums], data.shape, data)]
 
 
 def _rows(draft: Draft, data: Value, length: int) -> Value:

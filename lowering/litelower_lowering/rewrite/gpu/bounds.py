@@ -1,4 +1,4 @@
-"""Bound the elements of integer tensors, to tell where int32 holds what int64 does."""
+"""Bound the elements of integer tensors, to tell where a narrower type holds them."""
 
 from __future__ import annotations
 
@@ -75,6 +75,8 @@ class IntegerBounds:
             ends = [-largest, largest]
         elif name == "SUM" and isinstance(step.op, Reduce):
             ends = [0, *(end * step.op.count for end in self.of(step.input()))]
+        elif name == "CUMSUM":
+            ends = [0, *(end * max(step.input().shape) for end in self.of(step.input()))]
         else:
             ends = [-math.inf, math.inf]
         return min(ends), max(ends)

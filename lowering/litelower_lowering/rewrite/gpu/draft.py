@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from litelower_lowering.analysis.export import Spec, indices, new_value, reshape
 from litelower_lowering.ir.values import Value
 from litelower_lowering.rewrite.editing import Editor
+from litelower_lowering.rewrite.gpu.bounds import Bounds
 from litelower_lowering.targets.gpu.rules import HIGHEST_RANK
 from litelower_models.graph import ABSENT, Options, Shape
 
@@ -28,9 +29,11 @@ class Draft:
     """A tensor that the GPU cannot hold, for its rank or as int64, is read and written through a
     RESHAPE or a CAST. Its readers look through those, so that it ends up with none."""
 
-    def __init__(self, editor: Editor, twins: dict[Value, Value]) -> None:
+    def __init__(
+        self, editor: Editor, twins: dict[Value, Value], bounds: Callable[[Value], Bounds]
+    ) -> None:
         """`twins` maps a value to one with the same elements, in another shape or in int32."""
-        self._editor, self._twins = editor, twins
+        self._editor, self._twins, self.bounds = editor, twins, bounds
         self.new_twins: dict[Value, Value] = {}
         self.specs: list[Spec] = []
         self.edges: list[Spec] = []  # those among them that stay on the CPU, if they stay at all

@@ -87,7 +87,7 @@ def _rank(node: Offer) -> Iterator[str]:
             yield f"the GPU takes ranks up to {HIGHEST_RANK}, not {value}"
 
 
-@_rule(fix="use float, 8-bit or int32 tensors; a model with 16-bit activations cannot use the GPU")
+@_rule(fix="compute this node in float; a model with 16-bit activations cannot use the GPU")
 def _tensor_type(node: Offer) -> Iterator[str]:
     """Computed tensors are float or 8-bit. Arithmetic also takes int16 and int32, and operators
     that only move data take bool and all integers up to 32 bits. None takes int64."""
