@@ -45,6 +45,17 @@ def test_generated_nodes(op):
 
 
 @needs_gpu
+@pytest.mark.parametrize("type", ["float32", "int32", "int16", "int64"])
+@pytest.mark.parametrize("other_shape", [(2, 3), (1, 3), (3,), ()])
+@pytest.mark.parametrize("op", ["MAXIMUM", "EQUAL"])
+def test_nodes_on_constants_alone(op, other_shape, type):
+    b = Builder()
+    terms = [b.constant(np.ones(shape), type) for shape in ((2, 3), other_shape)]
+    b.node(op, terms, [b.output([2, 3], "bool" if op == "EQUAL" else type)])
+    assert_predicts(b.build())
+
+
+@needs_gpu
 @corpus.each_model([*corpus.names(), *corpus.names_beside("wild")[::3]])
 def test_real_models(name):
     assert_predicts(corpus.path(name))

@@ -289,6 +289,12 @@ def padded_pool(g):
     g.node("PADV2", terms, [g.output([1, 6, 5, 3])])
 
 
+def wide_vocabulary(g):
+    terms = [g.feed([1, 9, 8]), g.weights([33000, 8]), g.weights([33000])]
+    logits = g.output([1, 9, 33000])
+    g.node("FULLY_CONNECTED", terms, [logits], "FullyConnectedOptions", keep_num_dims=True)
+
+
 def agreement_on_gpu(g, content):
     expected = oracle.run_litert(g.build(), [g.arrays])[0]
     return [
@@ -298,7 +304,9 @@ def agreement_on_gpu(g, content):
 
 
 @needs_gpu
-@pytest.mark.parametrize("add", [traps, upsampling_traps, other_traps, shortcut, padded_pool])
+@pytest.mark.parametrize(
+    "add", [traps, upsampling_traps, other_traps, shortcut, padded_pool, wide_vocabulary]
+)
 def test_what_the_gpu_gets_wrong_is_warned_of_and_cured(g, driver, add):
     add(g)
     report = predict_stock(g.build(), target="gpu")
@@ -306,6 +314,22 @@ def test_what_the_gpu_gets_wrong_is_warned_of_and_cured(g, driver, add):
     assert verdicts == [("wrong", True)] * len(g.graph.nodes)
     assert not any(agreement_on_gpu(g, g.build()))
     assert all(agreement_on_gpu(g, litelower.convert(g.build(), target="gpu").content))
+
+
+@needs_gpu
+@pytest.mark.parametrize("type", ["float32", "int8"])
+def test_a_lookup_at_constant_indices_is_stored_before_it_can_crash_the_gpu(g, driver, type):
+    """As BERT's embedding of token types is exported."""
+    scales = {"scale": [0.5, 0.25], "zero_point": [0, 0], "axis": 0} if type == "int8" else {}
+    table, rows = g.constant(g.rng.integers(-9, 9, (2, 8)), type, **scales), g.tensor([3, 8])
+    g.node("EMBEDDING_LOOKUP", [g.constant([0, 1, 0]), table], [rows])
+    g.node("ADD", [g.feed([3, 8]), rows], [g.output([3, 8])], "AddOptions")
+    assert not predict_stock(g.build(), target="gpu").loads
+    with pytest.raises(RuntimeError):
+        run_on_gpu(g.build(), [g.arrays])
+    content = cured(g)
+    assert ops(content) == ["ADD"]
+    assert all(agreement_on_gpu(g, content))
 
 
 @needs_gpu

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -221,12 +222,32 @@ def _dense(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Valu
         weights = new_value(weights.shape, weights.type, weights.quant, weights.source)
     data = _rows(draft, operands[0], weights.shape[1])
     shape, options = (*data.shape[:3], weights.shape[0]), _options(step, keep_num_dims=True)
+    if hazards.is_too_wide(data, weights) and weights.shape[0] > hazards.MOST_CHANNELS:
+        parts = []
+        for start in range(0, weights.shape[0], hazards.MOST_CHANNELS):
+            some, biases = (v and _stored_rows(draft, v, start) for v in (weights, bias))
+            assert some is not None
+            part = (*shape[:3], some.shape[0])
+            parts.append(draft.node(step.name, (data, some, biases), part, step.output, options))
+        joining = make_options("ConcatenationOptions", axis=3)
+        return [draft.node("CONCATENATION", parts, shape, step.output, joining)]
     if bias is None or draft.is_stored(weights) or data.type != "float32":
         return [draft.node(step.name, (data, weights, bias), shape, step.output, options)]
     bare = _options(step, keep_num_dims=True, fused_activation_function=0)
     product = draft.node(step.name, (data, weights, None), shape, step.output, bare)
     total = draft.node("ADD", (product, bias), shape, step.output, make_options("AddOptions"))
     return [_activated(draft, step, total)]
+
+
+def _stored_rows(draft: Draft, value: Value, start: int) -> Value:
+    """Those of as many channels as the GPU takes, with their scales."""
+    if not draft.is_stored(value):
+        raise Inexact
+    rows, quant = slice(start, start + hazards.MOST_CHANNELS), value.quant
+    if quant and (quant.block or quant.axis is not None):
+        quant = replace(quant, scales=quant.scales[rows], zero_points=quant.zero_points[rows])
+    array = value.array[rows]
+    return new_value(array.shape, value.type, quant, array)
 
 
 @form("CONV_2D")

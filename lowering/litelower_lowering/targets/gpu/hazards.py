@@ -18,11 +18,16 @@ CONSTRAINTS = Constraints[Spec]()
 
 _CRASHES = "the GPU delegate claims the node and then crashes"
 _WRONG = "the GPU gives wrong values"
-_DATA = {"CUMSUM": [0], "DYNAMIC_UPDATE_SLICE": [0, 1], "PRELU": [0], "SPLIT": [1], "UNPACK": [0]}
+_DATA = {
+    **{op: [0] for op in ("CUMSUM", "EMBEDDING_LOOKUP", "PRELU", "UNPACK")},
+    "DYNAMIC_UPDATE_SLICE": [0, 1],
+    "SPLIT": [1],
+}
 _BROKEN_COMPOSITES = ("odml.group_norm", "odml.rms_norm", "odml.scaled_dot_product_attention")
 _SPLITS = ("SPLIT", "SPLIT_V", "UNPACK")
 _ELEMENTWISE = (*UNARY, *RELUS, *BINARY, "HARD_SWISH")
 _SAME = 0
+MOST_CHANNELS = 4 * 8192  # four to a pixel, in the widest texture that WebGPU promises
 
 
 def _is_plain_integer(value: Value) -> bool:
@@ -50,7 +55,7 @@ def _readable_constant(node: Spec) -> Iterator[str]:
 
 @CONSTRAINTS.rule(*_DATA, effect="fails", fix="compute it before you export the model")
 def _computed_data(node: Spec) -> Iterator[str]:
-    """The data that it works on is not a constant."""
+    """The data that it works on is not a constant, and neither are a lookup's indices."""
     for value in map(node.input, _DATA[node.op]):
         if value.is_constant:
             yield f"{_CRASHES} on the constant {value}"
@@ -221,6 +226,18 @@ def _dense_rows(node: Spec) -> Iterator[str]:
         yield f"{_WRONG} when it has to flatten {data}"
     if weights.quant and data.rank != node.outputs[0].rank and math.prod(data.shape[1:-1]) > 1:
         yield f"{_WRONG} when it has to merge the rows of {data}"
+
+
+@CONSTRAINTS.rule("FULLY_CONNECTED", effect="wrong", fix="split the layer into narrower ones")
+def _dense_width(node: Spec) -> Iterator[str]:
+    """With more than 8 rows, it has at most 32,768 inputs and outputs. A GPU whose textures may be
+    wider than 8,192 pixels takes more."""
+    if is_too_wide(node.input(), weights := node.input(1)):
+        yield f"a GPU whose textures end at 8,192 pixels gives wrong values from {weights}"
+
+
+def is_too_wide(data: Value, weights: Value) -> bool:
+    return max(weights.shape) > MOST_CHANNELS and data.size > 8 * weights.shape[-1]
 
 
 @CONSTRAINTS.rule("FULLY_CONNECTED", effect="wrong", fix="add the bias in a node of its own")

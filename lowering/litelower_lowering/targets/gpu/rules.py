@@ -164,6 +164,17 @@ def _binary(node: Offer) -> Iterator[str]:
             yield f"the GPU takes no single {constant.type} constant in {node.op}"
 
 
+@_rule(*known.BINARY, *known.REDUCTIONS, *known.PADS, fix="compute it before you export the model")
+def _only_constants(node: Offer) -> Iterator[str]:
+    """Where no input is computed, the data is float, 8-bit, int32 or bool, and two operands have
+    one rank."""
+    data = node.operands if node.op in known.BINARY else node.operands[:1]
+    for value in () if node.computed else data:
+        yield from _stored(value, "constant input", *_FLOAT, "int8", "uint8", "int32", "bool")
+        if value.rank != data[0].rank:
+            yield f"the GPU takes no {node.op} of two constants of different ranks"
+
+
 @_rule("CONCATENATION")
 def _concatenated_constant(node: Offer) -> Iterator[str]:
     """A constant input is float, 8-bit, int32 or bool."""
