@@ -333,6 +333,42 @@ def test_a_lookup_at_constant_indices_is_stored_before_it_can_crash_the_gpu(g, d
 
 
 @needs_gpu
+@pytest.mark.parametrize(("units", "block_shape"), [(33000, None), (64, (1, 32))])
+def test_weights_in_blocks_are_written_as_the_gpu_reads_them(driver, units, block_shape):
+    g = Typed(np.random.default_rng(0))
+    weights, result = g.weights([units, 64], "int4"), g.output([9, units])
+    g.quantize_in_blocks(weights, g.rng.uniform(0.01, 1, (units, 2)))
+    g.graph.tensors[weights].quantization.details.fields["block_shape"] = block_shape
+    g.node("FULLY_CONNECTED", [g.feed([9, 64]), weights, None], [result], "FullyConnectedOptions")
+    (warning,) = predict_stock(g.build(), target="gpu").warnings
+    assert (warning.effect, warning.convert_cures) == ("fails" if block_shape else "wrong", True)
+    [[expected]] = oracle.run_litert(g.build(), [g.arrays], "xnnpack")
+    [[actual]] = run_on_gpu(litelower.convert(g.build(), target="gpu").content, [g.arrays])
+    assert oracle.relative_rms(actual, expected) < 0.01  # the GPU does not round activations
+    if block_shape:
+        with pytest.raises(RuntimeError, match="crashed"):
+            run_on_gpu(g.build(), [g.arrays])
+
+
+@needs_gpu
+@pytest.mark.parametrize(("size", "strides"), [(14, (2, 2)), (9, (2, 2)), (7, (3, 1)), (8, (1, 3))])
+def test_a_dynamic_range_shortcut_keeps_its_one_range(g, driver, size, strides):
+    scales = {"scale": g.rng.uniform(0.01, 0.1, 8), "zero_point": [0] * 8, "axis": 0}
+    weights = g.constant(g.rng.integers(-127, 128, (8, 1, 1, 16)), "int8", **scales)
+    terms = [g.feed([1, size, size, 16]), weights, g.weights([8])]
+    result = g.output([1, *(-(-size // stride) for stride in strides), 8])
+    window = {"stride_h": strides[0], "stride_w": strides[1], "padding": "VALID"}
+    g.node("CONV_2D", terms, [result], "Conv2DOptions", **window)
+    content = litelower.convert(g.build(), target="gpu").content
+    before, after = (
+        oracle.run_litert(m, [g.arrays], "xnnpack")[0][0] for m in (g.build(), content)
+    )
+    oracle.assert_matches(after, before)
+    wrong, right = (run_on_gpu(each, [g.arrays])[0][0] for each in (g.build(), content))
+    assert oracle.relative_rms(right, before) < 0.02 < oracle.relative_rms(wrong, before)
+
+
+@needs_gpu
 @pytest.mark.parametrize("shape", [[5, 96], [5, 3, 4]], ids=["blocks", "rank 3"])
 def test_tables_that_crash_the_gpu_are_cured(driver, shape):
     g = Typed(np.random.default_rng(0))

@@ -154,7 +154,6 @@ def _quantization(graph: Subgraph, quant: Quant) -> Quantization:
         scales=table(quant.scales),
         zero_points=table(quant.zero_points) if quant.zero_points.any() else ABSENT,
         block_size=quant.block,
-        block_shape=(*[1] * (quant.scales.ndim - 1), quant.block),
     )
     return Quantization(np.empty(0, np.float32), np.empty(0, np.int64), details=details)
 

@@ -24,7 +24,7 @@ from litelower_models.graph import Options, Shape
 
 # By the number of a fused activation: its own operator, and the limits that it clamps to.
 _CLAMPS = {1: ("RELU", 0, None), 2: ("RELU_N1_TO_1", -1, 1), 3: ("RELU6", 0, 6)}
-_VALID = 1
+_SAME, _VALID = 0, 1
 _LARGEST_EXACT_HALF = 2048  # of the integers; a phone's GPU computes in float16 by default
 
 
@@ -218,7 +218,7 @@ def _log_softmax(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequenc
 @form("FULLY_CONNECTED")
 def _dense(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
     weights, bias = step.input(1), step.inputs[2]
-    if weights.tensor.sparsity:
+    if weights.tensor.sparsity or (hazards.has_block_shape(weights) and draft.is_stored(weights)):
         weights = new_value(weights.shape, weights.type, weights.quant, weights.source)
     data = _rows(draft, operands[0], weights.shape[1])
     shape, options = (*data.shape[:3], weights.shape[0]), _options(step, keep_num_dims=True)
@@ -252,24 +252,24 @@ def _stored_rows(draft: Draft, value: Value, start: int) -> Value:
 
 @form("CONV_2D")
 def _pointwise(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
-    """A 1x1 filter's stride becomes a slice. Dynamic-range arithmetic takes its scale from the
-    whole picture, so there the slice comes last."""
-    weights, bias = step.input(1), step.inputs[2]
-    if weights.shape[1:3] != (1, 1) or step.options["stride_h"] == step.options["stride_w"] == 1:
+    """A 1x1 filter's stride becomes a slice. Dynamic-range arithmetic would then take a range for
+    each pixel, and not for the picture, so there the filter gains a tap of zeros instead."""
+    data, weights, bias = operands[0], step.input(1), step.inputs[2]
+    strides, shape = (1, step.options["stride_h"], step.options["stride_w"], 1), step.output.shape
+    if weights.shape[1:3] != (1, 1) or max(strides) == 1:
         raise Inexact
-    data, strides = operands[0], (1, step.options["stride_h"], step.options["stride_w"], 1)
-
-    def strided(value: Value) -> Value:
-        shape = [-(-size // by) for size, by in zip(value.shape, strides, strict=True)]
-        inputs = (value, indices([0] * 4), indices([0] * 4), indices(strides))
+    if data.quant is None:
+        if not draft.is_stored(weights) or not weights.quant or weights.quant.zero_points.any():
+            raise Inexact
+        taps = np.pad(weights.array, [(0, 0), (0, 0), (0, 1), (0, 0)])
+        weights = new_value(taps.shape, weights.type, weights.quant, taps)
+        options = _options(step, padding=_SAME, dilation_w_factor=1)
+    else:
+        inputs = (data, indices([0] * 4), indices([0] * 4), indices(strides))
         whole = make_options("StridedSliceOptions", begin_mask=0b1111, end_mask=0b1111)
-        return draft.node("STRIDED_SLICE", inputs, shape, value, whole)
-
-    is_hybrid = data.quant is None
-    data = data if is_hybrid else strided(data)
-    shape, options = (*data.shape[:3], weights.shape[0]), _options(step, stride_h=1, stride_w=1)
-    result = draft.node(step.name, (data, weights, bias), shape, step.output, options)
-    return [strided(result) if is_hybrid else result]
+        data = draft.node("STRIDED_SLICE", inputs, (*shape[:3], data.shape[3]), data, whole)
+        options = _options(step, stride_h=1, stride_w=1)
+    return [draft.node(step.name, (data, weights, bias), shape, step.output, options)]
 
 
 @form("TRANSPOSE_CONV")

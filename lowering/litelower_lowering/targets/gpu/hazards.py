@@ -82,6 +82,18 @@ def _table_rank(node: Spec) -> Iterator[str]:
         yield f"{_CRASHES} on the table {node.input(1)}, which is no matrix"
 
 
+@CONSTRAINTS.rule("FULLY_CONNECTED", effect="fails", fix="state the blocks by their size alone")
+def _block_shape(node: Spec) -> Iterator[str]:
+    """Weights in blocks have a `block_size`, and no `block_shape`."""
+    if has_block_shape(node.input(1)):
+        yield f"{_CRASHES} on the block shape of {node.input(1)}"
+
+
+def has_block_shape(value: Value) -> bool:
+    details = value.tensor.quantization and value.tensor.quantization.details
+    return bool(details and details.fields.get("block_shape"))
+
+
 @CONSTRAINTS.rule("TOPK_V2", effect="fails")
 def _top_count(node: Spec) -> Iterator[str]:
     """k is int32, and there is more than one element to choose from."""
