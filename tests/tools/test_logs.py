@@ -191,6 +191,26 @@ def test_a_gpu_that_fails_after_it_took_the_nodes():
     assert "which cures it" in finding.fix
 
 
+def constant_lookup(b):
+    table, rows = b.constant(np.ones((2, 8), np.float32)), b.tensor([3, 8])
+    b.node("EMBEDDING_LOOKUP", [b.constant([0, 1, 0]), table], [rows])
+    b.node("ADD", [b.input([3, 8]), rows], [b.output([3, 8])], "AddOptions")
+
+
+def wide_layer(b):
+    terms = [b.input([9, 8]), b.constant(np.ones((33000, 8), np.float32)), None]
+    b.node("FULLY_CONNECTED", terms, [b.output([9, 33000])], "FullyConnectedOptions")
+
+
+@real_gpu.needs_gpu
+@pytest.mark.parametrize("add", [constant_lookup, wide_layer])
+def test_a_gpu_that_aborts_or_outgrows_its_textures(add):
+    add(b := Builder())
+    finding = only(real_gpu.ask(b.build(), whole=True).log, b.build(), "gpu-failed")
+    assert nodes(finding) == [(0, 0)]
+    assert "which cures it" in finding.fix
+
+
 def prefixed(prefix, end="\n"):
     return lambda log: "".join(prefix + line + end for line in log.splitlines()).encode()
 

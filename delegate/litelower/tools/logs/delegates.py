@@ -174,6 +174,8 @@ def _where_to_look(delegate: str) -> str:
     "gpu-failed",
     r"TfLite(?:Gpu|Metal)Delegate (?P<stage>Init|Prepare|Invoke): (?P<why>[^\n]{1,300})",
     r"Failed to create litert::ml_drift::DelegateKernel\w{0,20}: (?P<why>[^\n]{1,300})",
+    r"object_reader\.cc:\d{1,6}\] (?P<why>Check failed: [^\n]{1,300})",
+    r"Validation error: (?P<why>Texture size [^\n]{1,100} exceeded maximum texture size)",
 )
 def _gpu_failed(message: Message, subject: Subject | None) -> Reading | None:
     why = message["why"]
@@ -184,7 +186,11 @@ def _gpu_failed(message: Message, subject: Subject | None) -> Reading | None:
     if subject is None:
         return Reading(cause, fix)
     warnings = subject.report("gpu").warnings
-    places = list(map(place_of, [each for each in warnings if each.effect == "fails"] or warnings))
+    if why.startswith("Texture size"):
+        suspects = [each for each in warnings if each.constraint == "dense-width"]
+    else:
+        suspects = [each for each in warnings if each.effect == "fails"] or list(warnings)
+    places = list(map(place_of, suspects))
     if named := re.match(rf"({_OPS}):", why):
         places = [p for p in places if subject.node(p).op == named[1]] or subject.all_of(named[1])
     return Reading(cause, cure(subject.findings("gpu", places), "gpu", fix), places)
