@@ -119,9 +119,9 @@ def distance(actual, expected):
 
 def inputs_for(path):
     """Those that `make_modern.py` saved beside the model, or else random ones."""
-    if not path.with_suffix(".npz").exists():
-        return litelower.random_inputs(path)
     model = read_model(path, mapped=True)
+    if not path.with_suffix(".npz").exists() or len(model.signatures) != 1:
+        return litelower.random_inputs(path)
     (signature,), archive = model.signatures, np.load(path.with_suffix(".npz"))
     names = {index: name for name, index in signature.inputs.items()}
     return [archive[f"{signature.key}/{names[index]}"] for index in model.subgraphs[0].inputs]
