@@ -1,7 +1,8 @@
 """Convert Keras networks with random weights, as models that no kernel was tuned to.
 
-    python benchmarks/keras_models.py FOLDER [int8]
+    python benchmarks/keras_models.py FOLDER [int8|float|open]
     python benchmarks/suite.py FOLDER/int8 FOLDER/float
+    python benchmarks/sizes.py FOLDER/open/transformer_encoder.tflite --axes 1
 
 It needs the `convert` extra.
 """
@@ -52,6 +53,7 @@ MODELS = {
     "float/resnet50_batch1": (lambda: image_model(applications.ResNet50, 224, 224), 1),
     "float/resnet50_batch16": (lambda: image_model(applications.ResNet50, 224, 224), 16),
     "float/transformer_encoder": (encoder, 1),
+    "open/transformer_encoder": (lambda: encoder(tokens=None), 1),
 }
 
 

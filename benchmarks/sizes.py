@@ -2,8 +2,9 @@
 
     python benchmarks/sizes.py mobilenet_v2.tflite --axes 1,2
 
-Each size stretches those axes of every input by a factor of its own. Its time is that of resizing,
-allocating and one call, with an empty kernel cache. The target is 20 times LiteRT's.
+Each size stretches those axes of every input by a factor of its own. An axis of 1 counts up in
+steps of --step. The time is that of resizing, allocating and one call, with an empty kernel cache.
+The target is 20 times LiteRT's.
 """
 
 import argparse
@@ -44,6 +45,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
     parser.add_argument("--axes", default="1,2")
+    parser.add_argument("--step", type=int, default=1)
     options, rng = parser.parse_args(), np.random.default_rng(0)
     axes = list(map(int, options.axes.split(",")))
     stock, ours = StockInterpreter(options.model), litelower.Interpreter(options.model)
@@ -51,7 +53,9 @@ def main():
     for turn in range(SIZES):
         shapes, factors = [shape.copy() for shape in declared], rng.uniform(0.6, 1.5, len(axes))
         for shape in shapes:
-            shape[axes] = np.where(shape[axes] > 1, shape[axes] * factors, turn + 1)
+            shape[axes] = np.where(
+                shape[axes] > 1, shape[axes] * factors, (turn + 1) * options.step
+            )
         rows.append((*new_size(stock, shapes), *new_size(ours, shapes)))
     stock_first, _, first, later = np.array(rows[COMPILED_SIZES:]).T * 1e3
     exact = new_size(litelower.Interpreter(options.model), shapes)[1] * 1e3
