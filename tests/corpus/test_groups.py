@@ -22,7 +22,8 @@ from litelower_models.graph import ABSENT, Model, Subgraph
 from support import corpus, jit, oracle, real_inputs, whole_models
 
 BACKENDS = ["jit", "numpy"]
-ONLY_IN_XNNPACK = "mediapipe_hair_segmentation_custom"  # its custom operators are
+# LiteRT has no reference kernels for their custom operators, and for int4 in blocks.
+ONLY_IN_XNNPACK = ("mediapipe_hair_segmentation_custom", "litert_qwen_fc_blockwise_int4")
 RESOURCES = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE")
 
 
@@ -62,7 +63,7 @@ def fused_groups(name, graph, calls):
     steps = [step for step in graph.steps if step.verdict != "folded" or step.name == "CALL_ONCE"]
     model = export_steps(steps, graph.inputs, graph.outputs)
     graph = Analysis(model).entry(0)
-    cutter = Cutter(graph, calls, "litert" if name == ONLY_IN_XNNPACK else "litert-reference")
+    cutter = Cutter(graph, calls, "litert" if name in ONLY_IN_XNNPACK else "litert-reference")
     entries = profile(write_model(model), BACKENDS, num_threads=1, seconds=0)
     groups = [[i for subgraph, i in e.nodes if not subgraph] for e in entries if e.backend == "jit"]
     # Nodes that take no time, such as views, are each a group.

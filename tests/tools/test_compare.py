@@ -256,6 +256,17 @@ def test_flat_outputs_are_pointed_out():
     assert "proves little" in litelower.compare(chain(third=0.0)).notes[0]
 
 
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min])
+def test_a_mask_is_no_difference_and_hides_none(hidden):
+    b, mask = litelower.Builder(), np.float32([[0, 0, hidden, hidden]])
+    b.node("ADD", [b.input([3, 4]), b.constant(mask)], [b.output([3, 4])], "AddOptions")
+    inputs = litelower.random_inputs(b.build())
+    (clamped,), ours = run_litert(b.build(), [inputs])[0], litelower.load(b.build())(*inputs)[0]
+    assert np.isfinite(clamped).all()
+    assert difference("scores", [clamped], [ours]).error == 0
+    assert difference("scores", [clamped], [ours + np.float32(1)]).error > 0.1
+
+
 def test_nan_equals_only_nan():
     def gap(a, b):
         value = new_value((2,), "float32")

@@ -138,13 +138,13 @@ def difference(
 ) -> Difference:
     """Each side has one array for each call, and is dequantized if its value is quantized.
 
-    NaN equals NaN, and an infinity equals itself.
+    NaN equals NaN. An infinity equals itself, and the largest float32 of its sign.
     """
     for a, b in zip(first, second, strict=True):
         if a.shape != b.shape:
             mismatch = f"the shapes are {brackets(a.shape)} and {brackets(b.shape)}"
             return Difference(name, math.inf, math.inf, None, 1.0, mismatch=mismatch)
-    a, b = _joined(first, value), _joined(second, other)
+    a, b = _unclamped(_joined(first, value)), _unclamped(_joined(second, other))
     is_stepped = value and other and value.quant and value.quant.same_as(other.quant)
     step = float(value.quant.scales.max()) if is_stepped and value and value.quant else 0
     is_unequal = (a != b) & ((a == a) | (b == b))
@@ -174,6 +174,13 @@ def difference(
     steps = round(largest / step) if step else None
     part_rms = error if part else 0.0
     return Difference(name, whole[1], largest, steps, share, False, None, part, part_rms, blank)
+
+
+def _unclamped(array: Array) -> Array:
+    """LiteRT's own kernels clamp an infinite sum, as of a score and its mask. XNNPACK does not."""
+    if array.dtype != np.float32:
+        return array
+    return np.where(np.abs(array) == np.finfo(np.float32).max, np.copysign(np.inf, array), array)
 
 
 def _joined(arrays: Sequence[Array], value: Value | None) -> Array:

@@ -137,12 +137,20 @@ def add_tensor(
         tensor.data, tensor.sparsity = value.tensor.data, value.tensor.sparsity
     elif value.is_constant and not is_computed and value.size:
         tensor.data = storage.encode(value.array, value.type)
-    tensor.quantization = _quantization(graph, value.quant) if value.quant else None
+    if value.quant:
+        tensor.quantization = _quantization(graph, value.quant, has_block_shape(value))
     graph.tensors.append(tensor)
     return len(graph.tensors) - 1
 
 
-def _quantization(graph: Subgraph, quant: Quant) -> Quantization:
+def has_block_shape(value: Value) -> bool:
+    """LiteRT's reference kernels need one, and its GPU delegate crashes on one. A tensor keeps its
+    own form, so that a part of a model fares as the whole does."""
+    details = value.tensor.quantization and value.tensor.quantization.details
+    return bool(details and details.fields.get("block_shape"))
+
+
+def _quantization(graph: Subgraph, quant: Quant, is_shaped: bool) -> Quantization:
     if not quant.block:
         return Quantization(quant.scales, quant.zero_points, quant.axis or 0)
 
@@ -154,6 +162,7 @@ def _quantization(graph: Subgraph, quant: Quant) -> Quantization:
         scales=table(quant.scales),
         zero_points=table(quant.zero_points) if quant.zero_points.any() else ABSENT,
         block_size=quant.block,
+        block_shape=(*[1] * (quant.scales.ndim - 1), quant.block) if is_shaped else None,
     )
     return Quantization(np.empty(0, np.float32), np.empty(0, np.int64), details=details)
 

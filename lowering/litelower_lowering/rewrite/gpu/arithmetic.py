@@ -9,7 +9,7 @@ from functools import reduce
 
 import numpy as np
 
-from litelower_lowering.analysis.export import Spec, canonical, indices, new_value
+from litelower_lowering.analysis.export import Spec, canonical, has_block_shape, indices, new_value
 from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value
 from litelower_lowering.ops.common.checks import with_size
@@ -218,7 +218,7 @@ def _log_softmax(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequenc
 @form("FULLY_CONNECTED")
 def _dense(draft: Draft, step: Step, operands: Sequence[Value]) -> Sequence[Value]:
     weights, bias = step.input(1), step.inputs[2]
-    if weights.tensor.sparsity or (hazards.has_block_shape(weights) and draft.is_stored(weights)):
+    if weights.tensor.sparsity or (has_block_shape(weights) and draft.is_stored(weights)):
         weights = new_value(weights.shape, weights.type, weights.quant, weights.source)
     data = _rows(draft, operands[0], weights.shape[1])
     shape, options = (*data.shape[:3], weights.shape[0]), _options(step, keep_num_dims=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from litelower_lowering.analysis.export import Spec
+from litelower_lowering.analysis.export import Spec, has_block_shape
 from litelower_lowering.ir.values import Value
 from litelower_lowering.targets.base import Constraints
 from litelower_lowering.targets.gpu.operators import BINARY, PADS, RELUS, UNARY
@@ -87,11 +87,6 @@ def _block_shape(node: Spec) -> Iterator[str]:
     """Weights in blocks have a `block_size`, and no `block_shape`."""
     if has_block_shape(node.input(1)):
         yield f"{_CRASHES} on the block shape of {node.input(1)}"
-
-
-def has_block_shape(value: Value) -> bool:
-    details = value.tensor.quantization and value.tensor.quantization.details
-    return bool(details and details.fields.get("block_shape"))
 
 
 @CONSTRAINTS.rule("TOPK_V2", effect="fails")
