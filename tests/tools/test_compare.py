@@ -267,6 +267,32 @@ def test_a_mask_is_no_difference_and_hides_none(hidden):
     assert difference("scores", [clamped], [ours + np.float32(1)]).error > 0.1
 
 
+def test_an_engine_that_does_not_round_its_activations_is_not_blamed(tmp_path):
+    """`xnnpack` runs this layer in floats. The quiet part alone magnifies LiteRT's rounding."""
+    b, rng = litelower.Builder(), np.random.default_rng(0)
+    weights = b.constant(rng.integers(-127, 128, (1, 1, 3, 4)), "int8", scale=[0.01] * 4, axis=3)
+    terms = [b.input([1, 1, 40, 1]), weights, b.constant(np.zeros(4, np.float32))]
+    window = {"stride_h": 1, "stride_w": 1, "depth_multiplier": 4}
+    b.node(
+        "DEPTHWISE_CONV_2D",
+        terms,
+        [y := b.tensor([1, 1, 40, 4])],
+        "DepthwiseConv2DOptions",
+        **window,
+    )
+    b.node(
+        "SLICE",
+        [y, b.constant([0, 0, 20, 0]), b.constant([1, 1, 20, 4])],
+        [b.output([1, 1, 20, 4])],
+    )
+    sound = rng.uniform(-1, 1, (1, 1, 40, 1)).astype(np.float32)
+    sound[:, :, 20:] *= 0.02
+    np.save(file := tmp_path / "sound.npy", sound)
+    result = litelower.compare(b.build(), engines=("litert", "xnnpack"), files=[file])
+    assert result.divergence is None
+    assert result.outputs[0].relative_rms > 0.1
+
+
 def test_nan_equals_only_nan():
     def gap(a, b):
         value = new_value((2,), "float32")

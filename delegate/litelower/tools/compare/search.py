@@ -85,6 +85,8 @@ class EnginePair:
         if len(cut.steps) > 1 or first.bodies:
             paths = ("litert-reference", "litert-builtin", "litert")
             runs = [self.run(path, cut, unfused=True) for path in paths]
+            if any(map(is_dynamic_range, cut.steps)):  # an engine need not round at all
+                runs.append(run_in_floats(cut))
         elif is_dynamic_range(first):
             runs = [run_in_floats(cut), self.run("litert-reference", cut)]
         elif first.state:
