@@ -286,11 +286,11 @@ def test_an_engine_that_does_not_round_its_activations_is_not_blamed(tmp_path):
         [b.output([1, 1, 20, 4])],
     )
     sound = rng.uniform(-1, 1, (1, 1, 40, 1)).astype(np.float32)
-    sound[:, :, 20:] *= 0.02
+    sound[:, :, 20:] *= 0.005
     np.save(file := tmp_path / "sound.npy", sound)
     result = litelower.compare(b.build(), engines=("litert", "xnnpack"), files=[file])
     assert result.divergence is None
-    assert result.outputs[0].relative_rms > 0.1
+    assert result.agree and result.by_node
 
 
 def test_nan_equals_only_nan():
