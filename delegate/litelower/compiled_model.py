@@ -23,7 +23,6 @@ from litelower.runtime.drop_in import (
     InterpreterError,
     as_runtime_error,
     backends_for,
-    fits,
     refuse_to_pickle,
 )
 from litelower.runtime.listing import ListedPorts, ListedSignature, list_signatures, size_pattern
@@ -32,7 +31,7 @@ from litelower.runtime.tensor_buffer import Bindings, TensorBuffer, nbytes_of
 from litelower.runtime.trial import settle_default_order
 from litelower_models.diagnostics import ModelError, brackets, printable
 from litelower_models.format.reader import ModelSource, read_model
-from litelower_models.graph import Model, Shape
+from litelower_models.graph import Model, Shape, fits
 
 __all__ = [
     "CompiledModel",

@@ -115,3 +115,10 @@ class Model:
         buffers = (tensor.data for graph in self.subgraphs for tensor in graph.tensors)
         total = sum({id(data): data.size for data in buffers if data is not None}.values())
         return total if self.source is None else min(total, len(self.source))
+
+
+def fits(shape: Shape, pattern: Shape) -> bool:
+    """In a pattern, -1 stands for any size."""
+    return len(shape) == len(pattern) and all(
+        fixed in (-1, size) for fixed, size in zip(pattern, shape, strict=True)
+    )

@@ -27,6 +27,11 @@ class Allocation:
         runner = executor.runner(graph)
         input_indices = [value.index for value in graph.inputs]
         output_indices = [value.index for value in graph.outputs]
+        self.computed_outputs = {
+            value.index: value
+            for value in graph.outputs
+            if not (value.is_variable or value.is_constant or value.index in input_indices)
+        }
         self.invoke: Callable[[], object]
         # What `get_tensor` calls, for the outputs that the graph computes.
         self.readers: dict[int, Callable[[], Any]] = {}
@@ -48,9 +53,8 @@ class Allocation:
             }
             self._outputs = {}
             self.readers = {
-                value.index: partial(_latest, self._outputs, value)
-                for value in graph.outputs
-                if not (value.is_variable or value.is_constant or value.index in self.inputs)
+                index: partial(_latest, self._outputs, value)
+                for index, value in self.computed_outputs.items()
             }
             self.invoke = partial(_run, runner, self.inputs, output_indices, self._outputs)
 

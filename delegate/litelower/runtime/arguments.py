@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from litelower_lowering.ir.values import Value
 from litelower_models.diagnostics import brackets, printable
-from litelower_models.graph import Array
+from litelower_models.graph import Array, fits
 
 
 def conform(given: ArrayLike, value: Value, subject: str, how_to_resize: str) -> Array:
@@ -42,10 +42,7 @@ def conform(given: ArrayLike, value: Value, subject: str, how_to_resize: str) ->
     if array.shape != value.shape:
         if (1, *array.shape) == value.shape:
             raise refusal(array, "; add the batch dimension with x[None]")
-        signature = value.tensor.shape_signature or ()
-        is_open = len(signature) == array.ndim and all(
-            fixed in (-1, size) for fixed, size in zip(signature, array.shape, strict=True)
-        )
+        is_open = fits(array.shape, value.tensor.shape_signature or ())
         raise refusal(array, f"; {how_to_resize}" if is_open else "")
     if array.dtype.isnative and (flags := array.flags).c_contiguous and flags.aligned:
         return array

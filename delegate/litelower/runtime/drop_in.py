@@ -13,7 +13,6 @@ from litelower.planning.registry import Backends, make_backends
 from litelower.runtime.trial import settle_default_order
 from litelower_lowering.backends.base import Refusal
 from litelower_models.diagnostics import ModelError
-from litelower_models.graph import Shape
 
 
 class InterpreterError(ModelError, RuntimeError):
@@ -38,13 +37,6 @@ def backends_for(resolver: Enum) -> Backends | None:
         usable = (b for b in make_backends(None).values() if not isinstance(b.standing(), Refusal))
         return [backend.name for backend in usable if backend.name != "xnnpack"]
     return ["numpy"] if name == "BUILTIN_REF" else None
-
-
-def fits(shape: Shape, pattern: Shape) -> bool:
-    """In a pattern, -1 stands for any size."""
-    return len(shape) == len(pattern) and all(
-        fixed in (-1, size) for fixed, size in zip(pattern, shape, strict=True)
-    )
 
 
 def refuse_to_pickle(instance: object) -> NoReturn:

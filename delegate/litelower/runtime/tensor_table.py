@@ -12,11 +12,11 @@ from numpy.typing import ArrayLike
 
 from litelower.runtime.allocation import Allocation, Views
 from litelower.runtime.arguments import conform, in_litert_words
-from litelower.runtime.drop_in import as_runtime_error, fits
+from litelower.runtime.drop_in import as_runtime_error
 from litelower.runtime.sizes import ResizableModel, SizedModel
 from litelower_lowering.ir.values import Value, declare
 from litelower_models.diagnostics import Fault, ModelError, brackets
-from litelower_models.graph import Array, Model, Shape
+from litelower_models.graph import Array, Model, Shape, fits
 
 _HOW_TO_RESIZE = "call resize_tensor_input() and allocate_tensors() to run at that size"
 # Errors begin with LiteRT's own words wherever it has some, as programs match on them.
@@ -70,7 +70,7 @@ class TensorTable:
         if self._preserves_all:
             allocation.settle()
         if displaced := self._displaced.pop(subgraph, None):
-            for index in _computed_outputs(displaced):
+            for index in displaced.computed_outputs:
                 allocation.adopt(index, displaced.array(index))
         for index, earlier in self._stale_inputs.pop(subgraph, {}).items():
             if earlier.shape == allocation.inputs[index].shape:
@@ -131,7 +131,7 @@ class TensorTable:
             self._stale_inputs[subgraph] = old.latest_inputs()
             old.forget_last_call()
             if subgraph == 0:  # as in LiteRT, outputs keep their sizes until the next allocation
-                self._hints = {i: self.shape(i, 0) for i in _computed_outputs(old)} | self._hints
+                self._hints = {i: self.shape(i, 0) for i in old.computed_outputs} | self._hints
                 self.ports, self.readers = {}, {}
                 self.outdate_views()
             del self.allocations[subgraph], self._owners[subgraph]
@@ -213,15 +213,6 @@ class TensorTable:
         if not 0 <= index < count:
             raise ValueError(f"Invalid tensor index {index} exceeds max tensor index {count}")
         return index
-
-
-def _computed_outputs(allocation: Allocation) -> list[int]:
-    graph = allocation.graph
-    return [
-        value.index
-        for value in graph.outputs
-        if not (value.is_variable or value.is_constant or value in graph.inputs)
-    ]
 
 
 def conformed(given: ArrayLike, value: Value) -> Array:

@@ -22,7 +22,7 @@ from litelower_lowering.analysis.entries import Resizes
 from litelower_lowering.ir.values import Value
 from litelower_models.diagnostics import brackets
 from litelower_models.format.metadata import Metadata, TensorMetadata, read_metadata
-from litelower_models.graph import Array, Model
+from litelower_models.graph import Array, Model, fits
 
 # Samples stacked along the first axis, for the one input or by input name, or a file or a folder.
 Calibration = Array | Mapping[str, Array] | str | os.PathLike[str]
@@ -160,9 +160,7 @@ def _batches(stack: Array, name: str, value: Value) -> list[Array]:
         stack = stack.reshape(-1, *stack.shape[2:]) if value.rank and stack.size else stack
     if 0 < stack.ndim < value.rank and squeezed(stack.shape[1:]) == squeezed(sample):
         stack = stack.reshape(len(stack), *sample)  # as grey pictures without their one channel
-    is_fitting = stack.ndim == len(sample) + 1 and all(
-        wanted in (-1, size) for wanted, size in zip(sample, stack.shape[1:], strict=True)
-    )
+    is_fitting = fits(stack.shape, (-1, *sample))
     if not is_fitting or not stack.size or stack.dtype.kind not in "biuf":
         wanted = brackets(["samples", *sample])
         found = f"{stack.dtype} {brackets(stack.shape)}"

@@ -15,7 +15,7 @@ from litelower_lowering.ir.steps import Step
 from litelower_lowering.ir.values import Value, check_size
 from litelower_models.diagnostics import Code, Diagnostic, Fault, brackets
 from litelower_models.format import schema
-from litelower_models.graph import Shape
+from litelower_models.graph import Shape, fits
 
 OPERAND_COUNT = Code(
     "operand-count",
@@ -247,9 +247,7 @@ def _dispute_shape(step: Step, output: Value, inferred: Shape) -> None:
     assert step.op is not None
     signature = output.tensor.shape_signature or ()
     if -1 in signature:
-        if len(signature) != len(inferred) or any(
-            fixed not in (-1, size) for fixed, size in zip(signature, inferred, strict=True)
-        ):
+        if not fits(inferred, signature):
             message = _mismatch(step, output, signature, inferred)
             step.report(DECLARED_SHAPE_IGNORED(message, tensor=output.index))
         return

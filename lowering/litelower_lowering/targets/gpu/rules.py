@@ -16,6 +16,7 @@ HIGHEST_RANK = 4
 
 _FLOAT = ("float32", "float16")
 _WEIGHTS = (*_FLOAT, "int4", "int8", "uint8", "int32")  # the constants that it can read as floats
+_CONSTANT_DATA = (*_FLOAT, "int8", "uint8", "int32", "bool")  # and those that it can work on
 _SYMMETRIC = 1
 _TANH = 4
 
@@ -170,7 +171,7 @@ def _only_constants(node: Offer) -> Iterator[str]:
     one rank."""
     data = node.operands if node.op in known.BINARY else node.operands[:1]
     for value in () if node.computed else data:
-        yield from _stored(value, "constant input", *_FLOAT, "int8", "uint8", "int32", "bool")
+        yield from _stored(value, "constant input", *_CONSTANT_DATA)
         if value.rank != data[0].rank:
             yield f"the GPU takes no {node.op} of two constants of different ranks"
 
@@ -179,7 +180,7 @@ def _only_constants(node: Offer) -> Iterator[str]:
 def _concatenated_constant(node: Offer) -> Iterator[str]:
     """A constant input is float, 8-bit, int32 or bool."""
     for value in (value for value in node.operands if value.is_constant):
-        yield from _stored(value, "constant input", *_FLOAT, "int8", "uint8", "int32", "bool")
+        yield from _stored(value, "constant input", *_CONSTANT_DATA)
 
 
 @_rule(*known.REDUCTIONS, "REVERSE_V2", "ARG_MAX")
