@@ -165,7 +165,7 @@ TFLite Micro (LiteRT for Microcontrollers) with its reference kernels, as in PyP
 of October 2026. It has no fallback: one node that it cannot run stops the model. Kernels for a
 chip, such as CMSIS-NN's, may take other types and add scratch space.
 
-On 210 public models its verdict is the real runtime's for all, and for the 147 that load the arena
+On 210 public models its verdict is the real runtime's for all, and for the 141 that run the arena
 is within 3%. The tests repeat that on a sample, and on generated nodes of every operator.
 
 The report adds these fields.

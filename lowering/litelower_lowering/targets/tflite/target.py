@@ -133,8 +133,9 @@ quantizers leave the float model's versions on nodes that need more. So both are
 number, and what the node really uses. Versions and limits from 2.12 to 2.21 were read off those
 runtimes; the others are from the converter's table.
 
-On 210 public models the verdict for 2.14 is that of `tflite-runtime` for 209; the other fails only
-on some input values. The tests repeat that on a sample, and on generated nodes of every operator.
+On 210 public models the verdict for 2.14 is that of `tflite-runtime` for 208. One fails only on
+some input values, and one may survive misreading its int4 blocks. The tests repeat that on a
+sample, and on generated nodes of every operator.
 
 The report adds these fields.
 
